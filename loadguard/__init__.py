@@ -1,0 +1,41 @@
+"""A model holds exactly the tensors that were saved and that its constructor computes, or a LoadError names them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from loadguard.installer import install, status, uninstall
+from loadguard.report import Finding, LoadError, Report
+
+__all__ = ["Finding", "LoadError", "Report", "audit", "install", "restore", "status", "uninstall"]
+
+
+def audit(model_or_pipeline: Any, *, deep: bool = False) -> Report:
+    """Report what is wrong with a module or with every component of a pipeline. Changes nothing.
+
+    `deep` also reads every value, and reports NaN and infinite weights.
+    """
+    from loadguard.core import audit
+
+    return audit.audit(model_or_pipeline, deep=deep)
+
+
+def restore(model: Any, build: Callable[[], Any] | None = None) -> Any:
+    """Give `model` the buffers, tensor attributes and ties that its constructor makes, and return it.
+
+    `build()` makes a twin of the model, for when its construction was not recorded. Raises `LoadError` if a tensor
+    is still without a value afterwards.
+    """
+    from loadguard.core import twin
+
+    twin.restore(model, build)
+    return model
+
+
+def __getattr__(name: str) -> Any:
+    if name == "export":
+        import importlib
+
+        return importlib.import_module("loadguard.export")
+    raise AttributeError(f"module 'loadguard' has no attribute {name!r}")

@@ -1,0 +1,15 @@
+"""Every patch as data: the one source for the gates, `check`, `probe` and the table in the docs. Imports no torch."""
+
+from __future__ import annotations
+
+from loadguard.catalogue import export, loading, training
+from loadguard.catalogue.schema import Library, Patch, Target, within
+
+__all__ = ["LIBRARIES", "PATCHES", "Library", "Patch", "Target", "library_of", "within"]
+
+LIBRARIES = {library.name: library for library in (*loading.LIBRARIES, *export.LIBRARIES)}
+PATCHES = {patch.id: patch for patch in (*loading.PATCHES, *training.PATCHES, *export.PATCHES)}
+
+
+def library_of(module: str) -> Library:
+    return next(library for library in LIBRARIES.values() if f"{module}.".startswith(f"{library.package}."))

@@ -1,0 +1,1 @@
+"""The mechanisms. They know torch, and never transformers or diffusers."""

@@ -1,0 +1,76 @@
+"""Putting one wrapper on one function, and taking it off again."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from loadguard.catalogue import Target
+
+
+class ShapeError(Exception):
+    """The target is not what the wrapper was written for."""
+
+
+class Switch:
+    """Turns a wrapper off, for when someone else's wrapper or alias keeps it from being removed."""
+
+    __slots__ = ("on",)
+
+    def __init__(self) -> None:
+        self.on = True
+
+    def __bool__(self) -> bool:
+        return self.on
+
+
+def _rebind_aliases(name: str, old: object, new: object) -> None:
+    """Follow `from module import name`, which copies the function to where wrapping its module does not reach."""
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            # Ordinary attribute access would make a lazy module load itself.
+            namespace = object.__getattribute__(module, "__dict__")
+            if namespace.get(name) is old:
+                namespace[name] = new
+
+
+class Wrap:
+    """A wrapper that is in place."""
+
+    def __init__(self, target: Target, wrapper: Callable[..., Any]) -> None:
+        self.switch = Switch()
+        try:
+            self.owner, self.name, self.original = wrapt.resolve_owner(target.module, target.path)
+        except (AttributeError, ImportError) as error:
+            raise ShapeError(f"{target.module} has no {target.path}") from error
+        if target.params:
+            present = inspect.signature(getattr(self.original, "__func__", self.original)).parameters
+            if absent := [name for name in target.params if name not in present]:
+                raise ShapeError(f"{target.module}.{target.path} takes no {', '.join(absent)}")
+
+        def make(original: Any) -> Any:
+            if target.plain:
+                return functools.wraps(original)(wrapper(original, self.switch))
+            return wrapt.FunctionWrapper(original, wrapper, self.switch)
+
+        self.handle = wrapt.wrap_object(self.owner, self.name, make)
+        if isinstance(self.owner, ModuleType):
+            _rebind_aliases(self.name, self.original, self.handle)
+
+    def is_in_place(self) -> bool:
+        return wrapt.is_wrapped_by(vars(self.owner).get(self.name), self.handle)
+
+    def remove(self) -> None:
+        self.switch.on = False
+        inner = self.handle.__wrapped__
+        with contextlib.suppress(wrapt.WrapperNotFoundError, wrapt.WrapperNotOutermostError, wrapt.PathResolutionError):
+            wrapt.unwrap_object(self.owner, self.name, self.handle)
+        if isinstance(self.owner, ModuleType):
+            _rebind_aliases(self.name, self.handle, inner)
