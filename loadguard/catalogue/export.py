@@ -1,7 +1,40 @@
 """Faults in exporting a loaded model."""
 
-from loadguard.catalogue.schema import Library, Patch
+from loadguard.catalogue.schema import Library, Patch, Target
 
-LIBRARIES: tuple[Library, ...] = ()
+LIBRARIES = (
+    Library("open_clip_torch", "open_clip", "2.24.0", "4.3.0"),
+    Library("onnxruntime", "onnxruntime", "1.19.2", "1.32.0"),
+    Library("coremltools", "coremltools", "9.0", "9.0"),
+    Library("numpy", "numpy", "1.26.4", "2.4.6"),
+)
 
-PATCHES: tuple[Patch, ...] = ()
+PATCHES = (
+    # Not gated on onnxruntime: the file is often run on another machine than the one that exports it.
+    Patch(
+        "onnx-argmax",
+        "open_clip exports an int64 ArgMax, which onnxruntime before 1.20 cannot run",
+        {"open_clip_torch": ">=2.23"},
+        (Target("open_clip.transformer", "text_global_pool", "pool", ("x", "text", "pool_type"), plain=True),),
+    ),
+    Patch(
+        "coreml-trial-load",
+        "loading a flexible-shape mlprogram can kill the process that has just converted it",
+        {"coremltools": ">=7"},
+        (
+            Target(
+                "coremltools.converters._converters_entry",
+                "convert",
+                "convert",
+                ("convert_to", "minimum_deployment_target", "skip_model_load"),
+            ),
+        ),
+    ),
+    Patch(
+        "coreml-scalar-cast",
+        "with numpy 2.4, coremltools cannot convert a model that computes with a tensor's size",
+        {"coremltools": ">=7"},
+        (Target("coremltools.converters.mil.frontend.torch.ops", "_cast", "cast", ("context", "node", "dtype")),),
+        only_with={"numpy": ">=2.4"},
+    ),
+)
