@@ -1,0 +1,6 @@
+"""`python -m loadguard`."""
+
+from loadguard.cli.main import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())
