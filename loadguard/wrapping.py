@@ -41,11 +41,37 @@ def _rebind_aliases(name: str, old: object, new: object) -> None:
                 namespace[name] = new
 
 
+def _closes_over(function: Any, handle: object) -> bool:
+    """Whether `function` calls `handle` from a closure with no `__wrapped__`, which is how torch.compile patches."""
+    cells = getattr(function, "__closure__", None) or ()
+    with contextlib.suppress(ValueError):  # an empty cell
+        return any(wrapt.is_wrapped_by(cell.cell_contents, handle) for cell in cells)
+    return False
+
+
 class Wrap:
-    """A wrapper that is in place."""
+    """A wrapper, or an added class attribute, that is in place."""
 
     def __init__(self, target: Target, wrapper: Callable[..., Any]) -> None:
         self.switch = Switch()
+        self.added = target.added
+        if target.added:
+            self._add(target, wrapper)
+        else:
+            self._wrap(target, wrapper)
+
+    def _add(self, target: Target, attribute: Any) -> None:
+        owner_path, _, self.name = target.path.rpartition(".")
+        try:
+            self.owner = wrapt.resolve_path(target.module, owner_path)[2]
+        except (AttributeError, ImportError) as error:
+            raise ShapeError(f"{target.module} has no {owner_path}") from error
+        if any(self.name in vars(base) for base in self.owner.__mro__):
+            raise ShapeError(f"{target.module}.{target.path} exists already")
+        self.handle = attribute
+        setattr(self.owner, self.name, attribute)
+
+    def _wrap(self, target: Target, wrapper: Callable[..., Any]) -> None:
         try:
             self.owner, self.name, self.original = wrapt.resolve_owner(target.module, target.path)
         except (AttributeError, ImportError) as error:
@@ -65,10 +91,15 @@ class Wrap:
             _rebind_aliases(self.name, self.original, self.handle)
 
     def is_in_place(self) -> bool:
-        return wrapt.is_wrapped_by(vars(self.owner).get(self.name), self.handle)
+        current = vars(self.owner).get(self.name)
+        return current is self.handle or wrapt.is_wrapped_by(current, self.handle) or _closes_over(current, self.handle)
 
     def remove(self) -> None:
         self.switch.on = False
+        if self.added:
+            if vars(self.owner).get(self.name) is self.handle:
+                delattr(self.owner, self.name)
+            return
         inner = self.handle.__wrapped__
         with contextlib.suppress(wrapt.WrapperNotFoundError, wrapt.WrapperNotOutermostError, wrapt.PathResolutionError):
             wrapt.unwrap_object(self.owner, self.name, self.handle)

@@ -36,6 +36,7 @@ class Target(NamedTuple):
     versions: str = ""  # of the library that owns `module`: where this target is the one to wrap
     optional: bool = False  # a target that is absent or has another shape does not have the fault
     plain: bool = False  # for hot or compiled code: wrapper(original, switch) returns an ordinary function
+    added: bool = False  # the class has no such attribute: `wrapper` names the descriptor to give it
 
 
 class Patch(NamedTuple):
