@@ -5,7 +5,7 @@ from loadguard.catalogue.schema import Library, Patch, Target
 LIBRARIES = (
     Library("open_clip_torch", "open_clip", "2.24.0", "4.3.0"),
     Library("onnxruntime", "onnxruntime", "1.19.2", "1.32.0"),
-    Library("coremltools", "coremltools", "9.0", "9.0"),
+    Library("coremltools", "coremltools", "8.3.0", "9.0"),
     Library("numpy", "numpy", "1.26.4", "2.4.6"),
 )
 

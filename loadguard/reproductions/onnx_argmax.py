@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from pathlib import Path
 
 from loadguard.reproductions import Wrong
@@ -23,7 +24,8 @@ def reproduce(folder: Path) -> None:
     with torch.random.fork_rng(devices=[]):
         encoder = TextTransformer(context_length=4, vocab_size=8, width=8, heads=2, layers=1, output_dim=4)
     path = folder / "text.onnx"
+    tracing = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
     with torch.enable_grad():  # without it torch picks a fused attention kernel, which it cannot export
-        torch.onnx.export(encoder, (torch.tensor([[1, 2, 7, 0]]),), str(path), dynamo=False)
+        torch.onnx.export(encoder, (torch.tensor([[1, 2, 7, 0]]),), str(path), **tracing)
     if "INT64" in argmax_input_types(path):
         raise Wrong("the exported file holds an int64 ArgMax, which onnxruntime before 1.20 cannot run")
