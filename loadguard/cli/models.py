@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from loadguard.catalogue import within
 from loadguard.cli import InputError
 from loadguard.cli.files import read_text
 
@@ -85,7 +86,7 @@ def _class(library: Any, name: str) -> Any:
 def _options(request: Request, *names: str) -> dict[str, Any]:
     options = {name: getattr(request, name) for name in names if getattr(request, name) is not None}
     if request.dtype:
-        options["torch_dtype"] = getattr(_library("torch"), request.dtype)  # the spelling that every version takes
+        options["torch_dtype"] = getattr(_library("torch"), request.dtype)
     return options
 
 
@@ -103,6 +104,8 @@ def _transformers_model(request: Request, config: dict[str, Any]) -> Any:
         architecture = max(remote, key=lambda auto: remote[auto].endswith(f".{architecture}"))
     model_class = _class(transformers, request.model_class or architecture)
     options = _options(request, "revision", "subfolder", "variant")
+    if request.dtype and within(transformers.__version__, ">=4.56"):
+        options["dtype"] = options.pop("torch_dtype")
     if not issubclass(model_class, transformers.PreTrainedModel):  # an Auto class, which would stop and ask
         options["trust_remote_code"] = request.trust_remote_code
     return model_class.from_pretrained(request.model, **options)

@@ -68,11 +68,14 @@ class _Session:
         report = (yield).get_result()
         # On the report, because that is what pytest-xdist carries from its workers.
         report.loadguard_repairs = self.take_repairs()
+        report.loadguard_import_repairs = self.by_test.get(OUTSIDE_TESTS)
         if report.loadguard_repairs and self.fail_on_repair and report.passed:
             report.outcome = "failed"
             report.longrepr = "\n".join(["loadguard had to repair a load:", *report.loadguard_repairs])
 
     def pytest_runtest_logreport(self, report: Any) -> None:
+        if lines := getattr(report, "loadguard_import_repairs", None):
+            self.by_test[OUTSIDE_TESTS] = lines
         if lines := getattr(report, "loadguard_repairs", None):
             self.by_test.setdefault(report.nodeid, []).extend(lines)
 

@@ -86,6 +86,12 @@ def test_a_computed_tensor_may_come_and_go_but_not_change():
     assert differences(old, fingerprint({"w": "x", "ids": "j"}, computed=["ids"])) == {"ids": "changed"}
 
 
+def test_a_table_that_is_now_computed_may_be_flattened():
+    old = fingerprint({"self.index": "i"})
+    old.tensors["self.index"] = Entry("buffer", (2, 2), "float32", "i")
+    assert differences(old, fingerprint({"bias.index": "i"}, computed=["bias.index"])) == {}
+
+
 def test_ties():
     values = {"embed": "x", "head": "x"}
     tied = fingerprint(values, ties=[["embed", "head"]])

@@ -46,7 +46,8 @@ def _is_displaced(name: str, old: Fingerprint, new: Fingerprint, pairs: Pairs) -
 
 
 def _difference(name: str, old: Entry, new: Entry, origins: dict[str | None, str]) -> Finding | None:
-    if old.shape != new.shape:
+    is_same_table = old.digest and old.digest == new.digest and not (old.is_stored and new.is_stored)
+    if old.shape != new.shape and not is_same_table:  # a library may flatten a table that it computes
         return Finding("shape", name, f"the shape was {list(old.shape)} and is {list(new.shape)}")
     if old.dtype != new.dtype:
         remedy = "If a default has changed, name the dtype in your program and with --dtype."

@@ -77,4 +77,4 @@ def _entry(name: str, fields: dict[str, Any]) -> Entry:
             sketch = tuple((float(total), float(norm)) for total, norm in fields.get("sketch") or ())
             if all(math.isfinite(number) for block in sketch for number in block):
                 return Entry(kind, tuple(shape), dtype, digest and digest.lower(), sketch or None)
-    raise ValueError(f"the entry for {name} needs a kind, a shape, a dtype and a digest")
+    raise ValueError(f"the entry for {name} has a missing or invalid kind, shape, dtype, digest or sketch")

@@ -23,6 +23,7 @@ def pair(old: Tensors, new: Tensors) -> Pairs:
     for expected in (_by_tail(old, new, by_elimination=False), by_pattern):
         pairs |= _confirmed(_still_open(expected, pairs), old, new)
     pairs |= _by_value(*_unpaired(old, new, pairs), unique=False)
+    pairs |= _matching(*_unpaired(old, new, pairs), _bytes, lambda entry: not _is_drawn(entry))
     pairs |= _still_open(by_pattern, pairs)
     pairs |= _by_tail(*_unpaired(old, new, pairs), by_elimination=True)
     # A drawn tensor has no value to be known by.
@@ -37,6 +38,10 @@ def _is_drawn(entry: Entry) -> bool:
 
 def _component(name: str) -> str:
     return name.partition("/")[0] if "/" in name else ""
+
+
+def _bytes(name: str, entry: Entry) -> Hashable:
+    return _component(name), entry.dtype, entry.digest
 
 
 def _value(name: str, entry: Entry) -> Hashable:

@@ -30,6 +30,7 @@ def read_requirements(path: Path) -> list[Pin]:
 def _parsed(path: Path) -> list[object]:
     # Only a comment can hold what is not ASCII, so a stray byte does no harm.
     text = read_text(path, errors="replace")
+    text = re.sub(r"--hash=\w+:\w+", "", text)  # most of a compiled file, and slow to parse
     with tempfile.TemporaryDirectory() as folder:
         # The parser reads only files, and one without a byte order mark in the locale's encoding.
         copy = Path(folder, "requirements.txt")
