@@ -1,0 +1,69 @@
+"""Looking a model or pipeline over, without changing it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loadguard.core import checkpointing
+from loadguard.core.holes import find_holes, hole_findings
+from loadguard.core.slots import PARAMETER, Slot, slots
+from loadguard.core.tensors import plain_torch, storages_of
+from loadguard.report import Finding, Report
+
+
+def components(model_or_pipeline: Any) -> dict[str, nn.Module]:
+    """The modules of a pipeline by component name, or a lone module under ""."""
+    if isinstance(model_or_pipeline, nn.Module):
+        return {"": model_or_pipeline}
+    parts = getattr(model_or_pipeline, "components", None)
+    parts = parts if isinstance(parts, Mapping) else getattr(model_or_pipeline, "__dict__", {})
+    found = {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
+    if not found:
+        raise TypeError(f"expected a torch.nn.Module or a pipeline of them, got {type(model_or_pipeline).__name__}")
+    return found
+
+
+def audit(model_or_pipeline: Any, *, deep: bool) -> Report:
+    findings: list[Finding] = []
+    for component, model in components(model_or_pipeline).items():
+        where = component or type(model).__name__
+        with plain_torch():
+            held = slots(model)
+            holes = find_holes(model, held)
+            findings += hole_findings(holes, where)
+            if deep:
+                empty = {slot.name for slot in holes}
+                findings += _bad_values([slot for slot in held if slot.name not in empty], where)
+        findings += [finding._replace(where=where) for finding in checkpointing.findings(model)]
+    return Report(findings)
+
+
+def _bad_values(held: list[Slot], where: str) -> list[Finding]:
+    findings = []
+    extremes: dict[int, Tensor] = {}
+    for slot in held:
+        if id(slot.tensor) not in extremes:
+            extremes[id(slot.tensor)] = _extremes(slot.tensor)
+        ends = extremes[id(slot.tensor)]
+        remedy = "Check the checkpoint, and the dtype it is loaded in."
+        if ends.isnan().any():
+            findings.append(Finding("nan", slot.name, "holds NaN", remedy, where))
+        elif slot.kind == PARAMETER and ends.isinf().any():  # masks and observers hold infinities by design
+            findings.append(Finding("inf", slot.name, "holds an infinite value", remedy, where))
+    return findings
+
+
+def _extremes(tensor: Tensor) -> Tensor:
+    """The smallest and largest values: NaN and infinity show in them, and no mask the size of the tensor is needed."""
+    ends = []
+    for part, storage in storages_of(tensor):
+        if part.is_meta or not (part.numel() and storage.nbytes()):
+            continue
+        part = torch.view_as_real(part.resolve_conj()) if part.is_complex() else part
+        if part.is_floating_point():
+            ends += [float(end) for end in torch.aminmax(part if part.element_size() > 1 else part.half())]
+    return torch.tensor(ends, dtype=torch.float64)

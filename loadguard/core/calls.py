@@ -1,0 +1,74 @@
+"""What a torch call does to its arguments, told from torch's naming rules and operator tags."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_IN_PLACE_OPERATORS = frozenset(
+    f"__{name}__"
+    for name in (
+        *("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow"),
+        *("iand", "ior", "ixor", "ilshift", "irshift"),
+    )
+)
+_VALUES_UNTOUCHED = frozenset({"requires_grad_", "detach_", "share_memory_", "set_"})
+_CONSTANT_INITIALISERS = frozenset({"constant_", "ones_", "zeros_", "eye_", "dirac_"})
+
+
+def name_of(func: Any) -> str:
+    """The bare name, also of an operator overload such as `aten.add_.Tensor`."""
+    return str(getattr(func, "__name__", "")).partition(".")[0]
+
+
+@functools.lru_cache(4096)
+def _is_in_place(func: Any) -> bool:
+    name = name_of(func)
+    return name in _IN_PLACE_OPERATORS or (name[-1:] == "_" and name[-2:] != "__" and name not in _VALUES_UNTOUCHED)
+
+
+@functools.lru_cache(4096)
+def is_random(func: Any) -> bool:
+    name = name_of(func)
+    if getattr(func, "__module__", None) == "torch.nn.init":
+        return name not in _CONSTANT_INITIALISERS
+    operator = getattr(torch.ops.aten, name, None) if name[:1].isalpha() else None
+    overloads = getattr(operator, "overloads", tuple)()
+    return any(torch.Tag.nondeterministic_seeded in getattr(operator, overload).tags for overload in overloads)
+
+
+def written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors whose values the call changes."""
+    if kwargs.get("out") is not None:
+        return tensors_in(kwargs["out"])
+    if _is_in_place(func) or kwargs.get("inplace"):
+        return tensors_in(args[0] if args else next(iter(kwargs.values()), None))
+    return []
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_leaves(lambda leaf: found.append(leaf) if isinstance(leaf, Tensor) else None, value)
+    return found
+
+
+_NUMBERS = frozenset({int, float, bool})
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """A copy of nested arguments with `change` applied to every leaf that is not a plain number."""
+    kind = type(value)
+    if kind in _NUMBERS or kind is torch.Size:
+        return value
+    if isinstance(value, (list, tuple)):
+        items = value if _NUMBERS.issuperset(map(type, value)) else [map_leaves(change, item) for item in value]
+        return list(items) if isinstance(value, list) else tuple(items)
+    if kind is dict:
+        return {key: map_leaves(change, item) for key, item in value.items()}
+    if kind is slice:
+        return slice(*map_leaves(change, (value.start, value.stop, value.step)))
+    return change(value)

@@ -1,0 +1,88 @@
+"""Telling memory that nobody has filled from memory that somebody has.
+
+A write through `.data`, numpy or a collective leaves no trace in torch. So a tensor that is known to be uninitialised
+gets a marker at both ends, and counts as unfilled for as long as one of them is there.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loadguard.core.log import Ref
+from loadguard.core.tensors import plain_torch, storage_of, storages_of
+
+_MARKER = b"\xfd\x7f" * 4  # a NaN with a rare payload in every float format from 16 to 64 bits
+_ADDRESSABLE = ("cpu", "cuda", "mps", "xpu")
+
+
+def plant(tensor: Tensor, recipe: Ref | None = None) -> None:
+    """Mark a real tensor as unfilled. `recipe` is what its constructor would have put there."""
+    for part, storage in storages_of(tensor):
+        size, nbytes = part.element_size(), part.nbytes
+        # Any single byte is a valid small integer.
+        if storage.device.type not in _ADDRESSABLE or nbytes < (1 if part.dtype == torch.bool else 2):
+            continue
+        start = part.storage_offset() * size
+        if part.is_contiguous():
+            width, end = min(nbytes, len(_MARKER)), start + nbytes
+        else:
+            last = sum((length - 1) * stride for length, stride in zip(part.shape, part.stride(), strict=True))
+            width, end = min(size, len(_MARKER)), start + (last + 1) * size
+        offsets = (start, end - width) if end - start >= 2 * width else (start,)
+        if end > storage.nbytes():  # FSDP frees the storage of a parameter that it is not using
+            continue
+        for offset in offsets:
+            _write(storage, offset, _MARKER[:width])
+        storage._loadguard_canary = (offsets, width, recipe)
+
+
+def is_unfilled(tensor: Tensor) -> bool:
+    return any(_is_intact(storage) for _, storage in storages_of(tensor))
+
+
+def recipe_of(tensor: Tensor) -> Ref | None:
+    mark = getattr(storage_of(tensor), "_loadguard_canary", None)
+    return mark[2] if mark else None
+
+
+def copy_mark(original: Tensor, copy: Tensor) -> bool:
+    """If `original` is unfilled, mark its cast, moved or cloned copy as well."""
+    unfilled = is_unfilled(original)
+    if unfilled:
+        plant(copy, recipe_of(original))
+    return unfilled
+
+
+def _is_intact(storage: Any) -> bool:
+    mark = getattr(storage, "_loadguard_canary", None)
+    if mark is None:
+        return False
+    offsets, width, _ = mark
+    if any(at + width <= storage.nbytes() and _read(storage, at, width) == _MARKER[:width] for at in offsets):
+        return True
+    vars(storage).pop("_loadguard_canary", None)
+    vars(storage).pop("_loadguard_leases", None)  # so the first-forward guard goes once nothing needs it
+    return False
+
+
+def _bytes_of(storage: Any, offset: int, width: int) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, offset, (width,), (1,))
+
+
+def _write(storage: Any, offset: int, data: bytes) -> None:
+    if storage.device.type == "cpu":
+        ctypes.memmove(storage.data_ptr() + offset, data, len(data))
+    else:
+        with plain_torch():
+            _bytes_of(storage, offset, len(data)).copy_(torch.tensor(list(data), dtype=torch.uint8))
+
+
+def _read(storage: Any, offset: int, width: int) -> bytes:
+    if storage.device.type == "cpu":
+        return ctypes.string_at(storage.data_ptr() + offset, width)
+    with plain_torch():
+        return bytes(_bytes_of(storage, offset, width).tolist())

@@ -1,0 +1,172 @@
+"""The check at the first forward, for holes that might still have been filled after the load."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loadguard.core.calls import tensors_in
+from loadguard.core.holes import find_holes, hole_findings
+from loadguard.core.repair import mend
+from loadguard.core.slots import ATTRIBUTE, BUFFER, NON_PERSISTENT, PARAMETER, Slot, modules, slots
+from loadguard.core.tensors import plain_torch, storage_of, storages_of, under_meta
+from loadguard.report import LoadError, log_repairs
+
+enabled: object = False  # the switch of the patch, which its hooks outlive
+
+
+class _Lease:
+    """Keeps the guard on a module. The holes own it, so the guard goes with them, whoever replaces them."""
+
+    __slots__ = ("hooks", "key", "module")
+
+    def __init__(self, module: nn.Module, key: str | None) -> None:
+        self.hooks = module._forward_pre_hooks
+        self.module = weakref.ref(module)
+        self.key = key  # of the parameter that this lease is for
+        self.hooks[id(self)] = check_first_forward
+
+    def __del__(self) -> None:
+        self.hooks.pop(id(self), None)
+
+
+def _hand_to(tensor: Tensor, *leases: _Lease) -> None:
+    for _, storage in storages_of(tensor):
+        storage._loadguard_leases = (*getattr(storage, "_loadguard_leases", ()), *leases)
+
+
+def watch(module: nn.Module, key: str, parameter: Tensor) -> None:
+    """Guard a module that was just given a meta parameter."""
+    _hand_to(parameter, _Lease(module, key))
+
+
+def watch_each(holes: list[Slot]) -> None:
+    """Guard the modules that hold `holes`."""
+    for slot in holes if enabled else ():
+        _hand_to(slot.tensor, _Lease(slot.module, slot.key if slot.kind == PARAMETER else None))
+
+
+def pass_on(old: Tensor, new: Tensor) -> None:
+    """Keep guarding a hole that was cast or moved."""
+    for _, storage in storages_of(old):
+        if storage is not storage_of(new):
+            _hand_to(new, *getattr(storage, "_loadguard_leases", ()))
+
+
+def arm(model: nn.Module, holes: list[Slot]) -> None:
+    """Guard `model` and each module that holds one of `holes`, and no other module in it."""
+    for _, module in modules(model):
+        if module._forward_pre_hooks:
+            _disarm(module)
+    if not (holes and enabled):
+        return
+    whole_model = _Lease(model, None)
+    for slot in holes:
+        for _, storage in storages_of(slot.tensor):
+            leases = getattr(storage, "_loadguard_leases", ())
+            storage._loadguard_leases = tuple(lease for lease in leases if id(lease) in lease.hooks)
+        _hand_to(slot.tensor, whole_model)
+    watch_each(holes)
+
+
+def _disarm(module: nn.Module) -> None:
+    for key in [key for key, hook in module._forward_pre_hooks.items() if hook is check_first_forward]:
+        module._forward_pre_hooks.pop(key, None)
+
+
+def release_if_whole(model: nn.Module) -> None:
+    """Drop the guard of a model that the user has filled in place, before it is pickled or scripted."""
+    if check_first_forward in vars(model).get("_forward_pre_hooks", {}).values():
+        with plain_torch():
+            if not find_holes(model, slots(model)):
+                arm(model, [])
+
+
+def check_first_forward(module: nn.Module, args: Any) -> None:
+    if torch.compiler.is_compiling():
+        _check_while_compiling(module)
+    elif check_first_forward in module._forward_pre_hooks.values():
+        _check(module)
+
+
+def _check_while_compiling(module: nn.Module) -> None:
+    """torch.compile runs this once, as it traces. It must see the module unchanged afterwards."""
+    with plain_torch():
+        holes = [slot for slot in find_holes(module, slots(module)) if not slot.tensor.is_meta]
+    if holes and enabled:
+        raise LoadError(hole_findings(holes, type(module).__name__))
+
+
+# What torch.compiler.assume_constant_result sets. Calling that would import the whole compiler.
+vars(_check_while_compiling)["_dynamo_marked_constant"] = True
+
+
+def _check(module: nn.Module) -> None:
+    if not enabled:
+        _disarm(module)
+        return
+    running, inputs = _running_calls()
+    if under_meta() or any(tensor.is_meta or type(tensor).__name__ == "FakeTensor" for tensor in inputs):
+        return  # counting shapes or FLOPs
+    root = next((outer for outer in reversed(running) if any(module is m for _, m in modules(outer))), module)
+    with plain_torch():
+        _follow_parameters(root)
+        held = slots(root)
+        repairs, holes = mend(root, held, draw=(BUFFER, NON_PERSISTENT, ATTRIBUTE))
+    log_repairs([repair._replace(where=type(root).__name__) for repair in repairs])
+    if not inputs and all(slot.tensor.is_meta for slot in held if slot.kind == PARAMETER):
+        return
+    due = _modules_due(module)
+    if any(id(slot.module) in due or not slot.tensor.is_meta for slot in _within(module, holes)):
+        raise LoadError(hole_findings(holes, type(root).__name__))
+    _disarm(module)
+    if not holes:
+        arm(root, [])
+    for slot in holes:  # so that the hooks that may fetch a weight run first
+        hooks = slot.module._forward_pre_hooks
+        for key in [key for key, hook in hooks.items() if hook is check_first_forward]:
+            hooks.move_to_end(key)
+
+
+def _within(module: nn.Module, holes: list[Slot]) -> list[Slot]:
+    inside = {id(inner) for _, inner in modules(module)}
+    return [slot for slot in holes if id(slot.module) in inside]
+
+
+def _modules_due(module: nn.Module) -> set[int]:
+    """The ids of the modules in `module` that no other hook can still fetch weights for."""
+    due, pending = set(), [module]
+    while pending:
+        inner = pending.pop()
+        hooks = list(inner._forward_pre_hooks.values())
+        to_run = hooks[hooks.index(check_first_forward) :] if inner is module else hooks
+        if "forward" not in vars(inner) and all(hook is check_first_forward for hook in to_run):
+            due.add(id(inner))
+            pending += inner.children()
+    return due
+
+
+def _running_calls() -> tuple[list[nn.Module], list[Tensor]]:
+    """The modules that are being called, innermost first, and all their inputs."""
+    running, inputs = [], []
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "_call_impl" and isinstance(frame.f_locals.get("self"), nn.Module):
+            running.append(frame.f_locals["self"])
+            inputs += tensors_in((frame.f_locals.get("args"), frame.f_locals.get("kwargs")))
+        frame = frame.f_back
+    return running, inputs
+
+
+def _follow_parameters(model: nn.Module) -> None:
+    """Point attributes that still hold a replaced meta parameter, such as an RNN's weight list, at its successor."""
+    for slot in slots(model):
+        if slot.kind == ATTRIBUTE and isinstance(slot.tensor, nn.Parameter) and slot.tensor.is_meta:
+            for lease in getattr(storage_of(slot.tensor), "_loadguard_leases", ()):
+                successor = getattr(lease.module(), "_parameters", {}).get(lease.key)
+                if successor is not None:
+                    slot.put(successor)

@@ -1,0 +1,110 @@
+"""Every place in which a model holds a tensor."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+PARAMETER = "parameter"
+BUFFER = "buffer"
+NON_PERSISTENT = "non-persistent buffer"
+ATTRIBUTE = "attribute"
+SAVED = (PARAMETER, BUFFER)
+
+_MAX_NESTING = 8
+_TORCH_STATE = frozenset(vars(nn.Module())) | {"_hf_hook"}
+_SCALARS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
+_OPAQUE = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
+
+
+class Slot(NamedTuple):
+    name: str
+    tensor: Tensor
+    kind: str
+    module: nn.Module
+    key: str
+    path: tuple[Any, ...] = ()  # from the attribute `key` down through lists, tuples, dicts and helper objects
+
+    def now(self) -> Slot:
+        """The same place with the tensor that it holds by now. An attribute is taken to be unchanged."""
+        holder = {PARAMETER: self.module._parameters, ATTRIBUTE: {}}.get(self.kind, self.module._buffers)
+        tensor = holder.get(self.key)
+        return self if tensor is None or tensor is self.tensor else self._replace(tensor=tensor)
+
+    def put(self, tensor: Tensor) -> None:
+        """Set the tensor, past any `__setattr__` or swapped `register_parameter`."""
+        if self.kind == ATTRIBUTE:
+            _put(vars(self.module), (self.key, *self.path), tensor)
+        else:
+            (self.module._parameters if self.kind == PARAMETER else self.module._buffers)[self.key] = tensor
+
+
+def _put(holder: Any, path: tuple[Any, ...], tensor: Tensor) -> Any:
+    if not path:
+        return tensor
+    entries = holder if isinstance(holder, (list, tuple, dict)) else vars(holder)
+    value = _put(entries[path[0]], path[1:], tensor)
+    if not isinstance(entries, tuple):
+        entries[path[0]] = value
+        return holder
+    items = (*entries[: path[0]], value, *entries[path[0] + 1 :])
+    return getattr(holder, "_make", type(holder))(items)
+
+
+def modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """(prefix, module) in `state_dict` order. Unlike `named_modules`, the cost does not grow with depth."""
+    pending = [("", model)]
+    while pending:
+        prefix, module = entry = pending.pop()
+        yield entry
+        if children := module._modules:
+            pending += [(f"{prefix}{key}.", child) for key, child in children.items() if child is not None][::-1]
+
+
+def slots(model: nn.Module, *, recurse: bool = True, attributes: bool = True) -> list[Slot]:
+    """Parameters, buffers and tensor attributes. A tensor that is held under two names is there twice."""
+    found: list[Slot] = []
+    tensorless: set[int] = set()  # such as the config that every layer holds
+    new = tuple.__new__
+    for prefix, module in modules(model) if recurse else [("", model)]:
+        for key, tensor in module._parameters.items():
+            if tensor is not None:
+                found.append(new(Slot, (prefix + key, tensor, PARAMETER, module, key, ())))
+        for key, tensor in module._buffers.items():
+            if isinstance(tensor, Tensor):
+                kind = NON_PERSISTENT if key in module._non_persistent_buffers_set else BUFFER
+                found.append(new(Slot, (prefix + key, tensor, kind, module, key, ())))
+        for key, value in vars(module).items() if attributes else ():
+            if key in _TORCH_STATE or type(value) in _SCALARS or id(value) in tensorless:
+                continue
+            held = list(_held(value, (), False, set()))
+            if not held:
+                tensorless.add(id(value))
+            for path, tensor in held:
+                name = prefix + key + "".join(f"[{step!r}]" for step in path)
+                found.append(Slot(name, tensor, ATTRIBUTE, module, key, path))
+    return found
+
+
+def _held(value: Any, path: tuple[Any, ...], in_object: bool, above: set[int]) -> Iterator[tuple[Any, Tensor]]:
+    if isinstance(value, Tensor):
+        # A helper object may be a trainer or an optimizer, whose real tensors are not the model's.
+        if not in_object or (value.is_meta and not isinstance(value, nn.Parameter)):
+            yield path, value
+        return
+    if len(path) >= _MAX_NESTING or id(value) in above:
+        return
+    entries = value
+    if not isinstance(value, (list, tuple, dict)):
+        if in_object or isinstance(value, _OPAQUE) or not type(value).__dictoffset__:
+            return
+        entries, in_object = object.__getattribute__(value, "__dict__"), True
+    is_dict = isinstance(entries, dict)
+    if not _SCALARS.issuperset(map(type, entries.values() if is_dict else entries)):
+        for step, item in list(entries.items() if is_dict else enumerate(entries)):
+            if type(item) not in _SCALARS:
+                yield from _held(item, (*path, step), in_object, above | {id(value)})

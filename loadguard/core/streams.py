@@ -1,0 +1,75 @@
+"""Random numbers that a constructor seeds itself. They are part of what it computes, so a replay must repeat them."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loadguard.core.log import Step, Stream
+
+
+class _Position:
+    """A generator's visible state while the logged draws up to `last` have not advanced it."""
+
+    def __init__(self, state: Tensor, last: Step | None = None) -> None:
+        self.state = state
+        self.last = last
+
+
+class _Positions(threading.local):
+    seeded: _Position | None = None  # of the global generator, since a constructor seeded it
+
+
+_positions = _Positions()
+_GENERATORS_FOLLOWED = 64
+_last_draws: dict[tuple[int, int], Step] = {}  # by explicit generator and the state that the draw left it in
+
+
+def is_constructing() -> bool:
+    """Whether a module's `__init__` is on this thread's stack."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def note_seed(recording: bool) -> None:
+    _positions.seeded = _Position(torch.get_rng_state()) if recording and is_constructing() else None
+
+
+def stream_for(generator: Any) -> Stream | None:
+    """The stream of a draw that is about to be logged, or None if it is an ordinary unseeded one."""
+    if generator is None or generator is torch.default_generator:
+        position = _positions.seeded
+        if position is None:
+            return None
+        if not torch.equal(position.state, torch.get_rng_state()):
+            _positions.seeded = None
+            return None
+        return Stream(position.state, position.last)
+    if generator.device.type != "cpu":
+        return None
+    return Stream(generator.get_state(), _last_draws.pop(_key(generator), None))
+
+
+def _key(generator: Any) -> tuple[int, int]:
+    return id(generator), hash(bytes(generator.get_state().tolist()))
+
+
+def advance(generator: Any, step: Step) -> None:
+    if generator is None or generator is torch.default_generator:
+        if _positions.seeded is not None:
+            _positions.seeded.last = step
+    else:
+        # A draw on meta leaves the generator alone, so without this nudge reseeding could not be told from going on.
+        torch.empty(1, device="cpu").random_(generator=generator)
+        _last_draws[_key(generator)] = step
+        if len(_last_draws) > _GENERATORS_FOLLOWED:  # generators take no weak references
+            del _last_draws[next(iter(_last_draws))]

@@ -1,0 +1,120 @@
+"""A model that a library is loading: what it looked like before, and making it whole afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loadguard.core import guard
+from loadguard.core.holes import find_holes, hole_findings, recipe_of
+from loadguard.core.load import Load, note_repairs
+from loadguard.core.repair import deliver, device_finder, fill, mend
+from loadguard.core.slots import ATTRIBUTE, BUFFER, NON_PERSISTENT, SAVED, Slot, slots
+from loadguard.core.tensors import CPU, plain_torch, under_meta
+from loadguard.core.ties import Ties
+from loadguard.core.twin import build_twin, recipes_from
+from loadguard.core.window import Window
+from loadguard.report import Finding, LoadError
+
+
+def place_of(device_map: Mapping[str, Any] | None, name: str) -> str:
+    """What a device map says of a tensor or module: "disk", a device, or "" if nothing."""
+    while device_map and name and name not in device_map:
+        name = name.rpartition(".")[0]
+    place = (device_map or {}).get(name, "")
+    return f"cuda:{place}" if isinstance(place, int) else str(place)
+
+
+class Subject:
+    def __init__(self, load: Load, model: nn.Module) -> None:
+        self.load, self.model, self.where = load, model, load.where(model)
+        with plain_torch():
+            self.before = slots(model)
+            self.ties = Ties(self.before)
+        self.names = dict.fromkeys(slot.name for slot in self.before if slot.kind in SAVED)
+        # Holding the real weights of a model that was built eagerly would double the memory of the load.
+        self.before = [slot for slot in self.before if slot.tensor.is_meta or slot.kind not in SAVED]
+        self.routes: dict[str, str] = {}  # key -> name, of what has been read so far
+        self.device_map: Mapping[str, Any] | None = None
+        self.build: Callable[[], nn.Module] | None = None  # makes a twin
+        self.build_dtype = torch.get_default_dtype()
+        self.fetch: Callable[[Iterable[str]], Mapping[str, Tensor]] | None = None  # reads names from the checkpoint
+        self.takes_new_weights = False  # a parameter that the checkpoint lacks is initialised, not an error
+        self.may_stay_empty = False  # its weights come later, from a broadcast or another call
+        self.is_shapes_only = under_meta()
+        self.is_whole = False
+        load.subjects.append(self)
+
+    def finish(self, *, before_offload: bool = False) -> None:
+        """Tie, fill and restore what can be, and raise for the rest."""
+        if self.is_whole:
+            return
+        with plain_torch():
+            held = slots(self.model)
+            repairs = self.ties.retie(held)
+            held = slots(self.model) if repairs else held
+        for check in self.load.checks:
+            check(self)
+        with plain_torch():
+            holes = find_holes(self.model, held)
+        awaited = [slot for slot in holes if self._is_awaited(slot, before_offload)]
+        if len(awaited) < len(holes):
+            excused = {id(slot.tensor) for slot in awaited}
+            repairs += self._fill([slot for slot in held if id(slot.tensor) not in excused])
+        note_repairs(self.model, repairs)
+        self.is_whole = not awaited
+        if awaited and not before_offload:
+            guard.arm(self.model, awaited)
+
+    def _is_awaited(self, slot: Slot, before_offload: bool) -> bool:
+        place = place_of(self.device_map, slot.name)
+        if self.is_shapes_only or place == "meta":
+            return True
+        return slot.kind in SAVED and (
+            self.may_stay_empty or (before_offload and place == "disk" and slot.tensor.is_meta)
+        )
+
+    def _fill(self, held: list[Slot]) -> list[Finding]:
+        nearest = device_finder(held)
+
+        def device_of(slot: Slot) -> torch.device:
+            place = place_of(self.device_map, slot.name) if slot.tensor.is_meta else ""
+            return CPU if place == "disk" else torch.device(place) if place else nearest(slot)
+
+        with plain_torch():
+            repairs = self._fetch([slot for slot in held if slot.kind in SAVED and slot.tensor.is_meta], device_of)
+            held = [slot.now() for slot in held]
+            mended, holes = mend(self.model, held, draw=(BUFFER, NON_PERSISTENT, ATTRIBUTE), device_of=device_of)
+        # Weights that a library would leave on meta are trained ones that the checkpoint lacks.
+        new = [slot for slot in holes if slot.kind not in SAVED or self.takes_new_weights or not slot.tensor.is_meta]
+        recipes = [(slot, ref) for slot in new if (ref := recipe_of(slot.tensor))]
+        unrecorded = [slot for slot in new if recipe_of(slot.tensor) is None]
+        if unrecorded and len(new) == len(holes):
+            recipes += recipes_from(self._twin(), unrecorded)
+        # A parameter that its constructor leaves uninitialised has no value to give.
+        recipes = [(slot, ref) for slot, ref in recipes if ref.step is not None or slot.kind not in SAVED]
+        filled = {slot.name for slot, _ in recipes}
+        if left := [slot for slot in holes if slot.name not in filled]:
+            raise LoadError(hole_findings(left, self.where))
+        repairs += mended + (fill(recipes, device_of) if recipes else [])
+        with plain_torch():
+            return repairs + self.ties.retie(slots(self.model))
+
+    def _fetch(self, holes: list[Slot], device_of: Callable[[Slot], torch.device]) -> list[Finding]:
+        values = self.fetch(slot.name for slot in holes) if self.fetch and holes else {}
+        found = [slot for slot in holes if slot.name in values and values[slot.name].shape == slot.tensor.shape]
+        delivered = {id(s.tensor): deliver(s.tensor, values[s.name].to(device_of(s))) for s in found}
+        for slot in holes:
+            if id(slot.tensor) in delivered:
+                slot.put(delivered[id(slot.tensor)])
+        return [Finding("restored", slot.name, "left on the meta device, read from the checkpoint") for slot in found]
+
+    def _twin(self) -> list[Slot]:
+        if self.build is None:
+            return []
+        with Window():
+            torch.set_default_dtype(self.build_dtype)
+            return slots(build_twin(self.build))

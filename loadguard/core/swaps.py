@@ -1,0 +1,103 @@
+"""Swapping a process-wide name for the calling thread alone."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+Place = tuple[Any, str]  # (module or class, attribute)
+
+
+class _Thread(threading.local):
+    swapped: Mapping[Place, Any] = {}
+
+
+_thread = _Thread()
+_lock = threading.RLock()
+_shared: dict[Place, _Switchboard] = {}
+
+
+class _Flag:
+    def __init__(self, place: Place, original: bool) -> None:
+        self.place, self.original = place, original
+
+    def __bool__(self) -> bool:
+        return bool(_thread.swapped.get(self.place, self.original))
+
+
+class _Switchboard:
+    """Stands in a place while any thread has swapped it, and gives each thread its own value."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.users: dict[object, int] = {}  # swap -> thread
+        self.original = original = getattr(*place)
+
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            return _thread.swapped.get(place, original)(*args, **kwargs)
+
+        self.stand_in = functools.update_wrapper(dispatch, original) if callable(original) else _Flag(place, original)
+
+    def leave(self, user: object) -> None:
+        self.users.pop(user, None)
+        if not self.users:
+            # If someone has wrapped the stand-in meanwhile it has to stay, and only passes calls on.
+            if getattr(*self.place) is self.stand_in:
+                setattr(*self.place, self.original)
+            del _shared[self.place]
+
+
+def current(place: Place) -> Any:
+    """What `place` is for this thread, for a replacement that calls what it replaces."""
+    with _lock:
+        return _thread.swapped.get(place, _shared[place].original if place in _shared else getattr(*place))
+
+
+@contextlib.contextmanager
+def swapped(replacements: Mapping[Place, Any]) -> Iterator[None]:
+    before, user = _thread.swapped, object()
+    try:
+        with _lock:
+            for place in replacements:
+                if place not in _shared:
+                    _shared[place] = _Switchboard(place)
+                board = _shared[place]
+                board.users[user] = threading.get_ident()
+                if getattr(*place) is board.original:
+                    setattr(*place, board.stand_in)
+        _thread.swapped = {**before, **replacements}
+        yield
+    finally:
+        _thread.swapped = before
+        with _lock:
+            for place in replacements:
+                if place in _shared:
+                    _shared[place].leave(user)
+
+
+@contextlib.contextmanager
+def unswapped() -> Iterator[None]:
+    """Let this thread see the originals again."""
+    before = _thread.swapped
+    try:
+        _thread.swapped = {}
+        yield
+    finally:
+        _thread.swapped = before
+
+
+def _drop_other_threads() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for board in list(_shared.values()):
+        for user, thread in list(board.users.items()):
+            if thread != threading.get_ident():
+                board.leave(user)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_other_threads)

@@ -1,0 +1,103 @@
+"""Small facts about tensors and the thread's torch state, shared by the other mechanisms."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
+
+CPU = torch.device("cpu")
+META = torch.device("meta")
+SMALL_BYTES = 4 << 20  # what may be kept or drawn on the chance that it is needed
+
+_ORDINARY_TYPES = (Tensor, nn.Parameter)
+_UNOBSERVED = torch._C.DisableTorchFunction
+
+
+def storage_of(tensor: Tensor) -> Any:
+    """The storage of an ordinary dense tensor, else None.
+
+    torch keeps one Python object per storage for as long as the storage lives. What loadguard knows of a tensor sits
+    there: views share it, it dies with the data, and pickle, deepcopy and `vars(tensor)` never see it.
+    """
+    kind = type(tensor)
+    if kind not in _ORDINARY_TYPES and (
+        kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ or nn.parameter.is_lazy(tensor)
+    ):
+        return None
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError:  # sparse, batched and other tensors with no storage of their own
+        return None
+
+
+def storages_of(tensor: Tensor) -> list[tuple[Tensor, Any]]:
+    """The ordinary tensors that hold the data, with their storages: the shard of a DTensor, say."""
+    storage = storage_of(tensor)
+    if storage is not None:
+        return [(tensor, storage)]
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return []
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [pair for part in parts if isinstance(part, Tensor) for pair in storages_of(part)]
+
+
+def layout_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def like(template: Tensor, data: Tensor) -> Tensor:
+    """`data` in the role of `template`: a parameter if that is one, with its attributes."""
+    wants_grad = template.requires_grad and (data.is_floating_point() or data.is_complex())
+    if isinstance(template, nn.Parameter):
+        kind = type(template) if issubclass(type(template), nn.Parameter) else None
+        ordinary = kind is not None and type(data) in _ORDINARY_TYPES
+        result = Tensor._make_subclass(kind, data, wants_grad) if ordinary else nn.Parameter(data, wants_grad)
+    else:
+        result = data.requires_grad_() if wants_grad and template.is_leaf else data
+    if type(result) is type(template) and storage_of(result) is not None:
+        vars(result).update(vars(template))
+    return result
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    """Whether two ordinary tensors are interchangeable. Reads them only if they do not share their data."""
+    storage, other = storage_of(a), storage_of(b)
+    if storage is None or other is None or (a.dtype, a.shape, a.device) != (b.dtype, b.shape, b.device):
+        return False
+    return (a.data_ptr(), a.stride()) == (b.data_ptr(), b.stride()) or torch.equal(a, b)
+
+
+def is_meta_context(mode: object) -> bool:
+    return isinstance(mode, DeviceContext) and mode.device.type == "meta"
+
+
+def under_meta() -> bool:
+    """Whether this thread's new tensors go to the meta device."""
+    contexts = [mode for mode in _get_current_function_mode_stack() if isinstance(mode, DeviceContext)]
+    return bool(contexts) and is_meta_context(contexts[-1])
+
+
+def unobserved() -> Any:
+    """A context in which no device context, recorder or tensor subclass sees our own torch calls."""
+    return _UNOBSERVED()
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """Compute as a fresh thread would: no modes, tracer, autocast or autograd."""
+    tracer = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        with unobserved(), _disable_current_modes(), torch._C._DisableAutocast():
+            # A buffer made in inference mode could never take part in training.
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+    finally:
+        torch._C._set_tracing_state(tracer)
