@@ -1,0 +1,68 @@
+"""Leave no tensor on meta, uninitialised or untied after a diffusers `from_pretrained` or `from_single_file`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from loadguard.core import load, streams
+from loadguard.core.keys import require_match
+from loadguard.core.subject import Subject
+from loadguard.patches._calls import Args, Function, Kwargs, inside_classmethod, named, source_of
+from loadguard.patches._reading import fit_keys, read_file
+
+__all__ = ["read_file"]
+
+
+@inside_classmethod
+def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
+    with load.loading(source_of(args, kwargs)) as running:
+        running.reads_for_subject = True
+        running.checks.append(_require_match)
+        running.takes_new_weights = bool(kwargs.get("ignore_mismatched_sizes"))
+        return wrapped(*args, **kwargs)
+
+
+def _require_match(subject: Subject) -> None:
+    keys = [key for keys in subject.load.read.values() for key in keys]
+    require_match(keys, subject.names, subject.routes, subject.where)
+
+
+@inside_classmethod
+def from_single_file(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
+    outer = load.current()
+    source = source_of(args, kwargs)
+    with load.loading(outer.source if outer and isinstance(source, dict) else source):
+        return wrapped(*args, **kwargs)
+
+
+def single_file_component(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
+    outer = load.current()
+    name = named(wrapped, args, kwargs).get("name")
+    source = outer.source if outer else "a single file"
+    with load.loading(f"{source} ({name})" if name else source):
+        return wrapped(*args, **kwargs)
+
+
+@inside_classmethod
+def from_config(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
+    running = load.current()
+    if running is None or not issubclass(cls, nn.Module) or streams.is_constructing():
+        return wrapped(*args, **kwargs)
+    model = wrapped(*args, **kwargs)
+    if isinstance(model, nn.Module) and running.subject_of(model) is None:
+        subject = Subject(running, model)
+        subject.build = lambda: wrapped(*args, **kwargs)
+        subject.takes_new_weights = running.takes_new_weights
+    return model
+
+
+def load_into_meta(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
+    """Every single-file loader ends here, with keys that it has converted."""
+    running = load.current()
+    if running is None or running.reads_for_subject:
+        return wrapped(*args, **kwargs)
+    call = named(wrapped, args, kwargs)
+    subject = running.subject_of(call["model"]) or Subject(running, call["model"])
+    return wrapped(**{**call, "state_dict": fit_keys(subject, dict(call["state_dict"]))})

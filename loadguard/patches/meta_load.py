@@ -1,0 +1,96 @@
+"""Make `load_state_dict` deliver into meta tensors, keep ties, and leave the rest of the model whole."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loadguard.core import guard, load
+from loadguard.core.holes import lacks_value, offloaded_modules
+from loadguard.core.repair import blank, mend
+from loadguard.core.slots import ATTRIBUTE, NON_PERSISTENT, PARAMETER, SAVED, Slot, slots
+from loadguard.core.tensors import plain_torch
+from loadguard.core.ties import Ties
+from loadguard.patches._calls import Args, Function, Kwargs, named
+from loadguard.report import Finding, LoadError
+
+
+def load_state_dict(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    running = load.current()
+    call = named(wrapped, args, kwargs)
+    state = call.get("state_dict")
+    if (running is not None and running.is_reading) or not isinstance(state, Mapping):
+        return wrapped(*args, **kwargs)
+    with plain_torch():
+        held = slots(model)
+        holes = [slot for slot in held if lacks_value(slot.tensor)]
+        ties = Ties(held)
+        on_meta = [slot for slot in holes if slot.kind in SAVED and slot.tensor.is_meta]
+        if on_meta:
+            _refuse_offloaded(model, on_meta, state)
+            if not call.get("assign"):
+                _make_room(held, on_meta, state, call.get("strict", True))
+    had_holes = any(slot.kind != ATTRIBUTE for slot in holes)
+    needs_care = bool(holes or (call.get("assign") and (ties.groups or ties.views)))
+    del held, holes, on_meta  # torch frees each tensor as it assigns the next
+    result = wrapped(*args, **kwargs)
+    if needs_care:
+        _make_whole(model, ties, had_holes)
+    return result
+
+
+def _make_whole(model: nn.Module, ties: Ties, had_holes: bool) -> None:
+    with plain_torch():
+        held = slots(model)
+        repairs = ties.retie(held)
+        mended, holes = mend(model, slots(model) if repairs else held, draw=(NON_PERSISTENT, ATTRIBUTE))
+        # A model that was built eagerly may hold a meta tensor on purpose.
+        guard.arm(model, holes if had_holes else [])
+    load.note_repairs(model, repairs + mended)
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, Tensor) and not value.is_meta
+
+
+def _refuse_offloaded(model: nn.Module, on_meta: list[Slot], state: Mapping[str, Any]) -> None:
+    offloaded = offloaded_modules(model)
+    if names := [slot.name for slot in on_meta if id(slot.module) in offloaded and _is_real(state.get(slot.name))]:
+        cause = "offloaded and on the meta device, so the next forward would bring the old values back"
+        remedy = "Load the weights before the model is offloaded, or remove its hooks first."
+        raise LoadError(Finding("meta", name, cause, remedy, type(model).__name__) for name in names)
+
+
+def _make_room(held: list[Slot], on_meta: list[Slot], state: Mapping[str, Any], strict: bool) -> None:
+    """Give memory to the meta tensors that torch is about to copy into, which would otherwise drop the values."""
+    source = next(filter(_is_real, state.values()), None)
+    if source is None:
+        return
+    weights = (slot.tensor for slot in held if slot.kind == PARAMETER and not slot.tensor.is_meta)
+    device = next(weights, source).device
+    # A module may read a tensor from keys of its own, such as the `weight._data` of a quantized layer.
+    parents = {key.rpartition(".")[0] for key in state if isinstance(key, str)}
+    wanted = {
+        id(slot.tensor): slot.tensor
+        for slot in on_meta
+        if not nn.parameter.is_lazy(slot.tensor)
+        and (_is_real(state[slot.name]) if slot.name in state else strict or slot.name in parents)
+    }
+    rooms = {key: _with_memory(tensor, device) for key, tensor in wanted.items()}
+    placed = [slot._replace(tensor=rooms[id(slot.tensor)]) for slot in on_meta if id(slot.tensor) in rooms]
+    for slot in placed:
+        slot.put(slot.tensor)
+    guard.watch_each(placed)  # in case the load fails halfway
+
+
+def _with_memory(tensor: Tensor, device: torch.device) -> Tensor:
+    """The same object if torch allows, as in an ordinary load: an optimizer may hold it already."""
+    room = blank(tensor, device)
+    try:
+        torch.utils.swap_tensors(tensor, room)
+    except RuntimeError:  # a view or a weak reference holds on to it
+        return room
+    return tensor

@@ -1,0 +1,149 @@
+"""Send every key of a checkpoint to its own tensor in a transformers 4 `from_pretrained`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from loadguard.core import load, swaps
+from loadguard.core.damage import safetensors_header
+from loadguard.core.keys import require_match, rerouted, route
+from loadguard.core.repair import blank
+from loadguard.core.slots import SAVED, slots
+from loadguard.core.tensors import CPU
+from loadguard.patches import _transformers
+from loadguard.patches._calls import Args, Function, Kwargs, named
+
+
+class _Settled(str):
+    """A key whose tensor is decided.
+
+    The loader renames keys and guesses the kind of checkpoint in the middle of one long function that differs in every
+    release. It always does so with these two string methods, so the key itself is the one place to say no.
+    """
+
+    prefix: str
+    has_base: bool
+
+    def replace(self, *args: Any, **kwargs: Any) -> str:
+        return self
+
+    def startswith(self, prefix: Any, *args: Any) -> bool:
+        return self.has_base if prefix == self.prefix and prefix else super().startswith(prefix, *args)
+
+
+def load_pretrained_model(wrapped: Function, cls: Any, args: Args, kwargs: Kwargs) -> Any:
+    running = load.current()
+    if running is None or running.routes is not None:
+        return wrapped(*args, **kwargs)
+    call = named(wrapped, args, kwargs)
+    return _load(running, wrapped, call, _keys_of(call), call["model"])
+
+
+def _keys_of(call: Kwargs) -> list[str]:
+    if "loaded_keys" in call:
+        return list(call["loaded_keys"])
+    if call.get("sharded_metadata") is not None:
+        return list(call["sharded_metadata"]["all_checkpoint_keys"])
+    if call["state_dict"] is not None:
+        return list(call["state_dict"])
+    file = _transformers.files_of(call)[0]
+    if file.endswith(".safetensors"):
+        return list(safetensors_header(Path(file)))
+    return list(_transformers.read_file(file, call, map_location="meta"))
+
+
+def _stock_renaming(model: Any, call: Kwargs) -> Callable[[str], str]:
+    fix = getattr(model, "_fix_state_dict_key_on_load", _fix_before_4_48)
+    patterns = call.get("key_mapping") or {}
+
+    def rename(key: str) -> str:
+        key = fixed[0] if isinstance(fixed := fix(key), tuple) else fixed
+        for pattern, replacement in patterns.items():
+            key, count = re.subn(pattern, replacement, key)
+            if count:
+                break
+        return key
+
+    return rename
+
+
+def _fix_before_4_48(key: str) -> str:
+    return key.replace("beta", "bias") if "beta" in key else key.replace("gamma", "weight")
+
+
+def _stock_routes(renamed: Mapping[str, str], names: Mapping[str, Any], model: Any) -> dict[str, str]:
+    prefix = model.base_model_prefix
+    has_prefix = bool(prefix) and any(name.startswith(prefix) for name in renamed.values())
+    if prefix and hasattr(model, prefix) and not has_prefix:
+        renamed = {key: f"{prefix}.{name}" for key, name in renamed.items()}
+    elif has_prefix and not hasattr(model, prefix):
+        renamed = {key: name[len(prefix) + 1 :] for key, name in renamed.items() if name.startswith(f"{prefix}.")}
+    return {key: name for key, name in renamed.items() if name in names}
+
+
+def _load(running: load.Load, wrapped: Function, call: Kwargs, keys: list[str], model: Any) -> Any:
+    held = [slot for slot in slots(model, attributes=False) if slot.kind in SAVED]
+    names = {slot.name: slot for slot in held}
+    rename = _stock_renaming(model, call)
+    stock = _stock_routes({key: rename(key) for key in keys}, names, model)
+    routes = route(keys, names, rename, model.base_model_prefix, lambda: _transformers.levels(model))
+    changed = {key: name for key, name in routes.items() if stock.get(key) != name}
+    running.routes = routes if changed else stock
+    require_match(keys, names, running.routes, running.where(model))
+    _give_scalars_memory(held, set(running.routes.values()))
+    del held, names
+    if not changed:
+        return wrapped(**call)
+    load.note_repairs(model, rerouted(changed))
+    return _load_settled(wrapped, call, keys, routes, model)
+
+
+def _give_scalars_memory(held: list[Any], loaded: set[str]) -> None:
+    """Up to 4.50 the loader cannot allocate a tensor with no dimensions."""
+    awaits = _transformers.awaits_broadcast()
+    supplied = {id(slot.tensor) for slot in held if slot.name in loaded and not awaits}
+    for slot in held:
+        if slot.tensor.is_meta and slot.tensor.dim() == 0 and id(slot.tensor) not in supplied:
+            slot.put(blank(slot.tensor, CPU))
+
+
+def _load_settled(wrapped: Function, call: Kwargs, keys: list[str], routes: dict[str, str], model: nn.Module) -> Any:
+    library = _transformers.library()
+    taken = set(routes.values())
+    # A key with no tensor stays unexpected, even if a tensor that belongs to another key has its name.
+    targets = {key: routes.get(key) or (f"{key} (unused)" if key in taken else key) for key in keys}
+    renames_itself = "loaded_keys" not in call  # since 4.50 there is a mapping, and files are read by key
+
+    def settled(key: str) -> str:
+        result = _Settled(key if renames_itself else targets.get(key, key))
+        result.prefix, result.has_base = model.base_model_prefix, hasattr(model, model.base_model_prefix)
+        return result
+
+    def settle_all(state: Mapping[str, Any]) -> dict[str, Any]:
+        return {settled(key): value for key, value in state.items()}
+
+    call = dict(call)
+    if call["state_dict"] is not None:
+        call["state_dict"] = settle_all(call["state_dict"])
+    if not renames_itself:
+        call["loaded_keys"] = [settled(key) for key in keys]
+    if (index := call.get("sharded_metadata")) is not None:
+        weight_map = settle_all(index["weight_map"])
+        call["sharded_metadata"] = {**index, "weight_map": weight_map, "all_checkpoint_keys": list(weight_map)}
+    read = swaps.current((library, "load_state_dict"))
+    replacements: dict[swaps.Place, Any] = {(library, "load_state_dict"): lambda *a, **k: settle_all(read(*a, **k))}
+    if renames_itself:
+        replacements[library.PreTrainedModel, "_get_key_renaming_mapping"] = lambda *a, **k: dict(targets)
+    with swaps.swapped(replacements):
+        loaded_model, missing, unexpected, mismatched, offload_index, *rest = wrapped(**call)
+    if offload_index and not renames_itself:
+        key_of = {name: key for key, name in routes.items()}
+        offload_index = {
+            str(name): {**entry, "weight_name": key_of.get(name, name)} for name, entry in offload_index.items()
+        }
+    return loaded_model, list(map(str, missing)), list(map(str, unexpected)), mismatched, offload_index, *rest

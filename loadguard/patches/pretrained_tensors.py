@@ -1,0 +1,210 @@
+"""Leave no tensor on meta, uninitialised or untied after a transformers `from_pretrained`."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loadguard.core import canary, load
+from loadguard.core.log import Ref, ref_of, version_of
+from loadguard.core.repair import device_finder, fill
+from loadguard.core.shield import shielded
+from loadguard.core.slots import ATTRIBUTE, SAVED, Slot, slots
+from loadguard.core.subject import Subject, place_of
+from loadguard.core.tensors import plain_torch, storage_of
+from loadguard.patches import _transformers
+from loadguard.patches._calls import Args, Function, Kwargs, inside_classmethod, named, source_of
+from loadguard.report import Finding
+
+
+class _Model(Subject):
+    def __init__(self, running: load.Load, model: nn.Module, device_map: Any) -> None:
+        super().__init__(running, model)
+        self.device_map = device_map
+        self.takes_new_weights = True
+        self.may_stay_empty = _transformers.awaits_broadcast() or _transformers.library().is_deepspeed_zero3_enabled()
+        self.has_marked_missing = False
+        self.prefilled: list[tuple[Finding, Slot, int]] = []  # with the write count that each had then
+
+
+@inside_classmethod
+def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
+    with load.loading(source_of(args, kwargs)):
+        return wrapped(*args, **kwargs)
+
+
+def _read(subject: Subject, wrapped: Function, args: Args, kwargs: Kwargs) -> Any:
+    try:
+        subject.load.is_reading = True
+        return wrapped(*args, **kwargs)
+    finally:
+        subject.load.is_reading = False
+
+
+def _subject_of(model: nn.Module) -> _Model | None:
+    subject = _transformers.subject_of(model)
+    return subject if isinstance(subject, _Model) else None
+
+
+# transformers 4 initialises what the checkpoint lacks, and then reads it.
+
+
+def load_4(wrapped: Function, _: type, args: Args, kwargs: Kwargs) -> Any:
+    running = load.current()
+    if running is None or running.subjects:
+        return wrapped(*args, **kwargs)
+    call = named(wrapped, args, kwargs)
+    model = call["model"]
+    if "loaded_keys" in call:  # before 4.50 the weights are tied only further in
+        model.tie_weights()
+    subject = _Model(running, model, call.get("device_map"))
+    subject.build_dtype = call.get("dtype") or subject.build_dtype
+    subject.build = _builder(model)
+    subject.fetch = lambda names: _fetch(running, call, names)
+    result = _read(subject, wrapped, args, kwargs)
+    with plain_torch():
+        if not subject.has_marked_missing and running.routes is not None:  # _fast_init=False initialises nothing
+            loaded = set(running.routes.values())
+            _mark_missing(subject, [slot for slot in subject.before if slot.name not in loaded])
+        if subject.ties.groups:  # before tie_weights() copies a meta embedding over a loaded head
+            subject.ties.retie(slots(model))
+    return result
+
+
+def _builder(model: Any) -> Any:
+    """Repeat the constructor call. Its arguments are only to be had from the frame that made it."""
+    frame = inspect.currentframe()
+    while frame is not None and not {"model_args", "model_kwargs"} <= set(frame.f_code.co_varnames):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    args, kwargs = frame.f_locals["model_args"], frame.f_locals["model_kwargs"]
+    return lambda: type(model)(copy.deepcopy(model.config), *args, **kwargs)
+
+
+def _fetch(running: load.Load, call: Kwargs, names: Iterable[str]) -> dict[str, Tensor]:
+    wanted = set(names)
+    keys = {key: name for key, name in (running.routes or {}).items() if name in wanted}
+    values: dict[str, Tensor] = {}
+    for source in [call["state_dict"]] if call["state_dict"] is not None else _transformers.files_of(call):
+        if len(values) < len(keys):
+            state = source if isinstance(source, dict) else _transformers.read_file(source, call)
+            values.update({name: state[key] for key, name in keys.items() if key in state and not state[key].is_meta})
+    return values
+
+
+def _mark_missing(subject: _Model, candidates: list[Slot]) -> None:
+    """Mark the memory that transformers has given to tensors that the checkpoint lacks."""
+    subject.has_marked_missing = True
+    for slot in () if subject.may_stay_empty else candidates:
+        tensor = slot.now().tensor
+        if slot.kind in SAVED and not tensor.is_meta and type(tensor) in (Tensor, nn.Parameter):
+            canary.plant(tensor)
+
+
+def initialize_4(wrapped: Function, model: Any, args: Args, kwargs: Kwargs) -> Any:
+    running = load.current()
+    if running is None or not running.is_reading:
+        return wrapped(*args, **kwargs)
+    subject, module = running.subjects[0], args[0]
+    if isinstance(subject, _Model) and not subject.has_marked_missing:
+        _mark_missing(subject, subject.before)
+    if module._non_persistent_buffers_set and vars(module).get("_is_hf_initialized") and _transformers.is_custom(model):
+        # The module is passed over because its weights are loaded, but an eager build also initialises its buffers.
+        with torch.random.fork_rng(devices=[]), shielded([slot for slot in slots(module) if slot.kind in SAVED]):
+            model._init_weights(module)
+    return wrapped(*args, **kwargs)
+
+
+# transformers 5 reads the checkpoint, replaces every other tensor by uninitialised memory, and then initialises.
+
+
+def load_5(wrapped: Function, _: type, args: Args, kwargs: Kwargs) -> Any:
+    running = load.current()
+    if running is None or running.subjects:  # an adapter comes this way too
+        return wrapped(*args, **kwargs)
+    call = named(wrapped, args, kwargs)
+    model = call["model"]
+    subject = _Model(running, model, call["load_config"].device_map)
+    result = _read(subject, wrapped, args, kwargs)
+    missing = (result[0] if isinstance(result, tuple) else result).missing_keys
+    declared = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+    made_by_hand = [group for group in subject.ties.groups if declared.isdisjoint(group) and set(group) - missing]
+    if made_by_hand:
+        with plain_torch():
+            names = {name for group in made_by_hand for name in group}
+            load.note_repairs(model, subject.ties.retie([slot for slot in slots(model) if slot.name in names]))
+        missing -= names
+    return result
+
+
+def move_missing_5(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    subject = _subject_of(model)
+    if subject is None or subject.has_marked_missing or _transformers.library().is_deepspeed_zero3_enabled():
+        return wrapped(*args, **kwargs)
+    subject.has_marked_missing = True
+    missing = set() if subject.may_stay_empty else set(named(wrapped, args, kwargs)["missing_keys"])
+    unloaded = [slot for slot in subject.before if slot.kind not in SAVED]
+    if missing - set(getattr(model, "all_tied_weights_keys", ())):
+        unloaded += [slot for slot in slots(model) if slot.name in missing]
+    result = wrapped(*args, **kwargs)
+    with plain_torch():
+        _prefill(subject, [slot for slot in unloaded if place_of(subject.device_map, slot.name) != "meta"])
+    return result
+
+
+def _prefill(subject: _Model, unloaded: list[Slot]) -> None:
+    """Put the constructor's values in place, so that `_init_weights` finds what it would find in an eager build.
+
+    Random values wait behind a marker. If `_init_weights` draws them itself, the generator must not have moved.
+    """
+    views = {view.name for view in subject.ties.views}
+    recipes: list[tuple[Slot, Ref]] = []
+    devices, repairs = {}, []
+    for old in unloaded:
+        new = old.now()
+        fits = storage_of(new.tensor) is not None and new.tensor.shape == old.tensor.shape
+        if not new.tensor.is_meta:
+            devices[old.name] = new.tensor.device
+        if old.name in views or not fits:
+            if new is not old:
+                canary.plant(new.tensor)
+        elif not old.tensor.is_meta:
+            if new is not old:
+                moved = old.tensor.to(new.tensor.device)
+                if old.kind in SAVED:
+                    new.tensor.data = moved.to(new.tensor.dtype)
+                    vars(new.tensor).update(vars(old.tensor))
+                else:
+                    old.put(moved)
+                repairs.append((Finding("restored", old.name, "kept as the constructor made it"), old))
+        elif old.kind not in SAVED or new is not old:
+            ref = ref_of(old.tensor)
+            if ref is not None and not ref.is_drawn and (ref.step is not None or old.kind not in SAVED):
+                recipes.append((new if old.kind in SAVED else old, ref))
+            elif new is not old:
+                canary.plant(new.tensor, ref)
+    if recipes:
+        nearest = device_finder(slots(subject.model) if len(devices) < len(unloaded) else [])
+        filled = fill(recipes, lambda slot: devices.get(slot.name) or nearest(slot))
+        repairs += zip(filled, (slot for slot, _ in recipes), strict=True)
+    subject.prefilled = [(repair, slot.now(), version_of(slot.now().tensor)) for repair, slot in repairs]
+
+
+def initialize_5(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    result = wrapped(*args, **kwargs)
+    if (subject := _subject_of(model)) is not None:
+        # What `_init_weights` wrote as well needed no repair.
+        needed = [
+            repair
+            for repair, slot, version in subject.prefilled
+            if slot.kind == ATTRIBUTE or (slot.now() is slot and version_of(slot.tensor) == version)
+        ]
+        load.note_repairs(model, needed)
+        subject.prefilled = []
+    return result

@@ -1,0 +1,48 @@
+"""A `no_init_weights` that marks the memory it leaves uninitialised, and leaves other threads alone."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from loadguard.core import canary, load, swaps
+from loadguard.core.log import forget
+from loadguard.core.tensors import storage_of
+from loadguard.patches._calls import Args, Function, Kwargs, named
+
+
+def _skip(*args: Any, **kwargs: Any) -> Any:
+    tensor = args[0] if args else kwargs.get("tensor")
+    if isinstance(tensor, Tensor):
+        if not tensor.is_meta:
+            if load.current() is not None:
+                canary.plant(tensor)
+        elif (storage := storage_of(tensor)) is not None:
+            forget(storage)  # what was logged is no longer what the constructor computes
+    return tensor
+
+
+def _skipping(names: Iterable[str], owners: Iterable[Any] = (nn.init,)) -> dict[swaps.Place, Any]:
+    return {(owner, name): _skip for owner in owners for name in names if hasattr(owner, name)}
+
+
+def transformers_4(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
+    module = sys.modules["transformers.modeling_utils"]
+    if not named(wrapped, args, kwargs).get("_enable", True):
+        return swaps.swapped({})
+    return swaps.swapped({**_skipping(module.TORCH_INIT_FUNCTIONS), (module, "_init_weights"): False})
+
+
+def transformers_5(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
+    from transformers import PreTrainedModel, initialization
+
+    owners = [sys.modules[name] for name in initialization.TORCH_MODULES_TO_PATCH if name in sys.modules]
+    skipped = _skipping(initialization.TORCH_INIT_FUNCTIONS, owners)
+    return swaps.swapped({**skipped, (PreTrainedModel, "init_weights"): lambda model: None})
+
+
+def diffusers(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
+    return swaps.swapped(_skipping(sys.modules["diffusers.models.modeling_utils"].TORCH_INIT_FUNCTIONS))

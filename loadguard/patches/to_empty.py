@@ -1,0 +1,120 @@
+"""Keep buffers, tensor attributes and ties through `to_empty`, `.to("meta")` and casts on meta."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loadguard.core import canary, guard
+from loadguard.core.holes import find_holes, lacks_value, recipe_of
+from loadguard.core.load import note_repairs
+from loadguard.core.log import entry_of, ref_of, stand_in
+from loadguard.core.record import Recorder
+from loadguard.core.repair import mend
+from loadguard.core.slots import ATTRIBUTE, BUFFER, PARAMETER, Slot, slots
+from loadguard.core.tensors import plain_torch, storage_of
+from loadguard.core.ties import Ties
+from loadguard.patches._calls import Args, Function, Kwargs
+
+# People move a model to meta to free its memory, and a quantized model keeps its weights in saved buffers.
+_KEPT_SAVED_BUFFER_BYTES = 1 << 20
+
+
+def to_empty(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    before = _Before(model, kwargs.get("recurse", True))
+    result = wrapped(*args, **kwargs)
+    device = kwargs.get("device")
+    before.carry_over(None if device is None else torch.device(device))
+    return result
+
+
+def apply(original: Function, switch: Any) -> Function:
+    def _apply(self: nn.Module, fn: Function, *args: Any, **kwargs: Any) -> Any:
+        if not switch.on or type(fn) is _Conversion or torch.compiler.is_compiling():
+            return original(self, fn, *args, **kwargs)
+        conversion = _Conversion(fn, self, kwargs.get("recurse", args[0] if args else True))
+        result = original(self, conversion, *args, **kwargs)
+        if conversion.before is not None:
+            conversion.before.carry_over(None)
+        return result
+
+    return _apply
+
+
+class _Conversion:
+    """The function that `_apply` hands down the tree. It carries what is known of each tensor over to its successor."""
+
+    def __init__(self, convert: Function, model: nn.Module, recurse: bool) -> None:
+        self.convert, self.model, self.recurse = convert, model, recurse
+        self.before: _Before | None = None
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        new = self.convert(tensor)
+        if new is tensor or not isinstance(new, Tensor):
+            return new
+        if not new.is_meta:
+            if not tensor.is_meta and canary.copy_mark(tensor, new):
+                guard.pass_on(tensor, new)
+        elif not tensor.is_meta:
+            # Only now is it known that the model is going to meta. This is its first tensor to do so.
+            self.before = self.before or _Before(self.model, self.recurse)
+        else:
+            if not isinstance(tensor, nn.Parameter) and entry_of(storage_of(new)) is None and ref_of(tensor):
+                with Recorder():
+                    new = self.convert(tensor)
+            guard.pass_on(tensor, new)
+        return new
+
+
+class _Before:
+    """A model's buffers and ties before their data is dropped."""
+
+    def __init__(self, model: nn.Module, recurse: bool) -> None:
+        self.model, self.recurse = model, recurse
+        with plain_torch():
+            held = slots(model, recurse=recurse)
+            self.ties = Ties(held)
+        self.buffers = {slot.name: slot.tensor for slot in held if slot.kind not in (PARAMETER, ATTRIBUTE)}
+
+    def carry_over(self, device: torch.device | None) -> None:
+        with plain_torch():
+            held = slots(self.model, recurse=self.recurse)
+            views = {view.name for view in self.ties.views}
+            successors: dict[int, Tensor] = {}
+            for slot in held:
+                if slot.kind == PARAMETER or (slot.name in views and slot.kind != ATTRIBUTE):
+                    canary.plant(slot.tensor)
+                elif (old := self.buffers.get(slot.name)) is not None:
+                    if id(old) not in successors:
+                        successors[id(old)] = _successor(slot, old)
+                    slot.put(successors[id(old)])
+            repairs = self.ties.retie([slot.now() for slot in held])
+            held = slots(self.model, recurse=self.recurse)
+            if device is None or device.type == "meta":
+                holes = find_holes(self.model, held)
+            else:
+                mended, holes = mend(self.model, held, device_of=lambda _: device)
+                repairs += mended
+            if self.recurse:
+                guard.arm(self.model, holes)
+            else:
+                guard.watch_each(holes)
+        note_repairs(self.model, repairs)
+
+
+def _successor(slot: Slot, old: Tensor) -> Tensor:
+    """What should stand in the place of buffer `old`, where torch has put an empty tensor."""
+    new = slot.tensor
+    if lacks_value(old):
+        recipe = recipe_of(old)
+        if old.is_meta and old.dtype == new.dtype and (new.is_meta or (recipe and not recipe.is_drawn)):
+            return old  # with its log, and the storage that it may share
+        canary.plant(new, recipe)
+        return new
+    if not new.is_meta:
+        return old.to(new.device)
+    if storage_of(old) is None or (slot.kind == BUFFER and old.nbytes > _KEPT_SAVED_BUFFER_BYTES):
+        return new
+    return stand_in(old.to(new.dtype))
