@@ -33,7 +33,7 @@ PATCHES = (
     Patch(
         "coreml-scalar-cast",
         "with numpy 2.4, coremltools cannot convert a model that computes with a tensor's size",
-        {"coremltools": ">=7"},
+        {"coremltools": ">=8"},  # 7.2 does not run on numpy 2 at all
         (Target("coremltools.converters.mil.frontend.torch.ops", "_cast", "cast", ("context", "node", "dtype")),),
         only_with={"numpy": ">=2.4"},
     ),

@@ -24,7 +24,7 @@ class Trials:
         self.file, self.reference, self.probes, self.verdict = file, reference, probes, verdict
         self._accepted: set[str] = set()
         self._rejected: dict[str, str] = {}
-        self._stuck: set[str] = set()
+        self._stuck: dict[Dimension, list[str]] = {}  # with the failed runs that its finding accounts for
 
     def compare(self, trial: str, inputs: Inputs, expected: Outputs) -> None:
         try:
@@ -39,12 +39,15 @@ class Trials:
             size = self._probe_sizes(dimension, chosen_sizes.get(dimension.name, dimension.other_sizes()))
             if size > 1:
                 largest[dimension] = size
+        rigid = [each for each in self.probes.dimensions if each not in largest and each not in self._stuck]
+        if len(rigid) > 1:
+            self._attempt_sizes({each: 2 * each.size for each in rigid})  # such as the sides of a square image
         if largest:
             self._attempt_sizes(largest)
         if self.probes.masks:
             self._attempt_sizes({}, padded=True)
             self._attempt_sizes(largest, padded=True)
-        for trial in self._stuck:
+        for trial in set().union(*self._stuck.values()):
             del self.verdict.failed_runs[trial]
 
     def _probe_sizes(self, dimension: Dimension, sizes: Sequence[int]) -> int:
@@ -54,7 +57,7 @@ class Trials:
         accepted = [size for size, trial in trials.items() if trial in self._accepted]
         working = [size for size in accepted if trials[size] in self.verdict.errors]
         if accepted and not working and EXAMPLE in self.verdict.errors:
-            self._stuck.update(trials[size] for size in accepted)
+            self._stuck[dimension] = [trials[size] for size in accepted]
             cause = f"is declared dynamic, and onnxruntime fails at every size tried but {dimension.size}"
             for name, index in sorted(dimension.axes):
                 self.verdict.add(Finding("fixed axis", f"{name}[{index}]", cause, _why_fixed(accepted)))

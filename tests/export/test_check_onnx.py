@@ -112,6 +112,12 @@ def test_fault_that_needs_two_axes_to_grow(export):
     assert "with a=5, b=5, but agrees" in str(report)
 
 
+def test_sides_of_a_square_grow_together(export):
+    model, inputs = module(lambda _, x: (x @ x) / len(x)), {"x": torch.ones(3, 3)}
+    report = check_onnx(model, export(model, inputs, dynamic_axes={"x": {0: "height", 1: "width"}}), inputs)
+    assert "with height=6, width=6, but agrees" in str(report)
+
+
 def test_chosen_sizes_replace_the_usual_ones(export, x):
     model = module(lambda _, x: x * 2 if len(x) > 40 else x * 3)
     path = export(model, x, dynamic_axes=ROWS)
