@@ -8,7 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import wrapt
 
@@ -52,6 +52,8 @@ def _closes_over(function: Any, handle: object) -> bool:
 class Wrap:
     """A wrapper, or an added class attribute, that is in place."""
 
+    owner: Any
+
     def __init__(self, target: Target, wrapper: Callable[..., Any]) -> None:
         self.switch = Switch()
         self.added = target.added
@@ -66,7 +68,7 @@ class Wrap:
             self.owner = wrapt.resolve_path(target.module, owner_path)[2]
         except (AttributeError, ImportError) as error:
             raise ShapeError(f"{target.module} has no {owner_path}") from error
-        if any(self.name in vars(base) for base in self.owner.__mro__):
+        if self.name in dir(self.owner):
             raise ShapeError(f"{target.module}.{target.path} exists already")
         self.handle = attribute
         setattr(self.owner, self.name, attribute)
@@ -86,7 +88,7 @@ class Wrap:
                 return functools.wraps(original)(wrapper(original, self.switch))
             return wrapt.FunctionWrapper(original, wrapper, self.switch)
 
-        self.handle = wrapt.wrap_object(self.owner, self.name, make)
+        self.handle = wrapt.wrap_object(self.owner, self.name, cast(Any, make))
         if isinstance(self.owner, ModuleType):
             _rebind_aliases(self.name, self.original, self.handle)
 

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from loadguard.core.checkpointing.code import FLAG, FUNCTION, constructor_sets, is_library_code, obeys_flag, usage
+from loadguard.core.checkpointing.code import FLAG, FUNCTION, constructor_sets, library_of, obeys_flag, usage
 from loadguard.core.checkpointing.flags import has_flag, is_on, own_function
 from loadguard.patches._checkpointing_function import default_for, is_default
 
@@ -41,7 +41,7 @@ def function_was_set(module: nn.Module, previous: Any) -> None:
 
 
 def catch_up(module: nn.Module) -> None:
-    """Act on a flag that is on and was set out of sight: before install(), in a pickle, or before the layers existed."""
+    """Act on a flag that was switched on out of sight: before install(), in a pickle, or before the layers existed."""
     _give_function(module)
     if all(map(_is_untouched, _governed(module))):
         _switch_on(module)
@@ -114,7 +114,7 @@ def _governed(module: nn.Module) -> list[nn.Module]:
     inner = [m for m in _descendants(module, {id(module)}) if has_flag(m)]
     if not inner or obeys_flag(module):
         return []
-    ours = any(usage(m).calls_function or any(map(is_library_code, type(m).__mro__)) for m in (module, *inner))
+    ours = any(usage(m).calls_function or any(map(library_of, type(m).__mro__)) for m in (module, *inner))
     return inner if ours else []
 
 

@@ -85,7 +85,7 @@ def _catch_up_with_live_models() -> None:
     classes: set[type] = set()
     waiting: list[type] = [nn.Module]
     while waiting:
-        subclasses = set(type.__subclasses__(waiting.pop())) - classes
+        subclasses: set[type] = set(type.__subclasses__(waiting.pop())) - classes
         classes |= subclasses
         waiting += subclasses
     objects = gc.get_objects()

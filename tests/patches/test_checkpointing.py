@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import pickle
 import sys
 import warnings
@@ -135,6 +136,14 @@ def disable(model):
         model.disable_gradient_checkpointing()
     else:
         model.gradient_checkpointing_disable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _libraries_out_of_sight():
+    """Each install() looks through the live objects, which are nearly all the libraries' own."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
@@ -306,6 +315,17 @@ def test_flags_of_other_libraries_are_left_alone():
     model.gradient_checkpointing = True
     assert attributes(model)[""] == {FLAG: True}
     assert attributes(model)["0"] == {FLAG: False}
+
+
+def test_a_forward_behind_a_bare_decorator_is_understood():
+    def logged(function):
+        return lambda self, x: function(self, x)
+
+    model = type("Logged", (HardWired,), {"forward": logged(Stack.forward)})()
+    plain = Step(model, {"x": PIXELS})
+    model.gradient_checkpointing = True
+    assert_checkpoints(model, {"x": PIXELS}, plain)
+    assert FUNCTION in vars(model)
 
 
 def test_a_function_from_a_mixin_is_used():

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from torch import nn
 
-from loadguard.core.checkpointing.code import FLAG, FUNCTION, constructor_sets, is_library_code, obeys_flag, usage
+from loadguard.core.checkpointing.code import FLAG, FUNCTION, constructor_sets, library_of, obeys_flag, usage
 from loadguard.core.checkpointing.flags import function_of, has_flag, is_checkpointing, is_on, own_function
 from loadguard.core.checkpointing.inputs import starved
 from loadguard.report import Finding
@@ -35,7 +37,7 @@ def findings(model: nn.Module) -> list[Finding]:
     names = {
         _NO_FUNCTION: [name for name, m in flagged.items() if usage(m).calls_function and function_of(m) is None],
         _NO_EFFECT: [
-            name for name, m in flagged.items() if not _has_effect(model, name) and not (in_use and _is_vestigial(m))
+            name for name in flagged if not _has_effect(model, name) and not (in_use and _is_vestigial(model, name))
         ],
         _NO_GRADIENT: starved(model),
     }
@@ -51,19 +53,23 @@ def _has_effect(model: nn.Module, path: str) -> bool:
     """Whether the module at `path`, something in it or something around it is checkpointed."""
     if any(map(is_checkpointing, model.get_submodule(path).modules())):
         return True
+    # One that has no flag of its own reads that of a child.
+    return any(obeys_flag(outer) and (is_on(outer) or not has_flag(outer)) for outer in _ancestors(model, path))
+
+
+def _is_vestigial(model: nn.Module, path: str) -> bool:
+    """Whether this is one of the libraries' leftover flags, which was only switched on along with the rest."""
+    module = model.get_submodule(path)
+    library = library_of(type(module))
+    if library and own_function(module) is not None:
+        return True
+    if not library or not constructor_sets(module, FLAG) or any(map(obeys_flag, module.modules())):
+        return False
+    # Before 0.33, enabling in diffusers leaves no function to tell it by.
+    return library == "diffusers" or any(map(is_on, _ancestors(model, path)))
+
+
+def _ancestors(model: nn.Module, path: str) -> Iterator[nn.Module]:
     while path:
         path = path.rpartition(".")[0]
-        outer = model.get_submodule(path)
-        # One that has no flag of its own reads that of a child.
-        if obeys_flag(outer) and (is_on(outer) or not has_flag(outer)):
-            return True
-    return False
-
-
-def _is_vestigial(module: nn.Module) -> bool:
-    """Whether this is one of the libraries' leftover flags, which their own enable methods set along with the rest."""
-    if not is_library_code(type(module)):
-        return False
-    if own_function(module) is not None:
-        return True
-    return constructor_sets(module, FLAG) and not any(map(obeys_flag, module.modules()))
+        yield model.get_submodule(path)

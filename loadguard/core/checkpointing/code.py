@@ -52,8 +52,10 @@ def is_whole_layer(module: nn.Module) -> bool:
     return any(base.__name__ == "GradientCheckpointingLayer" for base in type(module).__mro__)
 
 
-def is_library_code(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] in ("transformers", "diffusers")
+def library_of(cls: type) -> str:
+    """transformers or diffusers if the class is defined there, else empty."""
+    package = cls.__module__.partition(".")[0]
+    return package if package in ("transformers", "diffusers") else ""
 
 
 def constructor_sets(module: nn.Module, name: str) -> bool:
@@ -112,9 +114,18 @@ def _definitions(cls: type, name: str) -> Iterator[FunctionType]:
         member = None if base is nn.Module else vars(base).get(name)
         if isinstance(member, (staticmethod, property)):
             member = member.fget if isinstance(member, property) else member.__func__
-        while isinstance(member, FunctionType):
-            yield member
-            member = getattr(member, "__wrapped__", None)
+        yield from _with_decorated(member, set())
+
+
+def _with_decorated(member: object, seen: set[int]) -> Iterator[FunctionType]:
+    if not isinstance(member, FunctionType) or id(member) in seen:
+        return
+    seen.add(id(member))
+    yield member
+    yield from _with_decorated(getattr(member, "__wrapped__", None), seen)
+    for cell in member.__closure__ or ():  # a decorator need not use functools.wraps
+        with contextlib.suppress(ValueError):  # an empty cell
+            yield from _with_decorated(cell.cell_contents, seen)
 
 
 def _forward_functions(cls: type) -> set[FunctionType]:
