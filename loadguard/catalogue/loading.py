@@ -97,14 +97,25 @@ PATCHES = (
         (Target(_MODULE, "Module.load_state_dict", "load_state_dict", ("state_dict", "strict")),),
     ),
     Patch(
+        "peft-adapter-keys",
+        "An adapter whose keys have CLIP's old `text_model.` level, or a wrapper's prefix, loads as nothing.",
+        {"peft": ">=0.21"},
+        (
+            Target(
+                "peft.utils.save_and_load",
+                "set_peft_model_state_dict",
+                "set_peft_model_state_dict",
+                ("model", "peft_model_state_dict"),
+            ),
+        ),
+    ),
+    Patch(
         "empty-weights",
         "`init_empty_weights` unties weights, loses tensors made from parameters, and reaches into other threads.",
-        {"accelerate": "", "transformers": ">=4.51", "peft": ">=0.13"},
+        {"accelerate": "", "transformers": ">=4.51,<5", "peft": ">=0.15"},
         (
             Target("accelerate.big_modeling", "init_on_device", "init_on_device", ("device", "include_buffers")),
-            Target(
-                "transformers.integrations.accelerate", "init_on_device", "init_on_device", ("device",), optional=True
-            ),
+            Target("transformers.integrations.accelerate", "init_on_device", "init_on_device", ("device",)),
             Target("peft.utils.integrations", "_init_on_device", "peft_init_on_device", ("device",)),
         ),
     ),
@@ -129,12 +140,9 @@ PATCHES = (
     ),
     Patch(
         "quanto-reload",
-        "`requantize` turns the buffers of a meta model into garbage, and `quantize` may fail on one.",
-        {"optimum-quanto": ""},
-        (
-            Target("optimum.quanto.quantize", "requantize", "requantize", ("model",)),
-            Target("optimum.quanto.nn.qmodule", "quantize_module", "quantize_module", ("module",), versions="<0.2.7"),
-        ),
+        "`requantize` turns the buffers of a meta model into garbage, and unties weights.",
+        {"optimum-quanto": ">=0.2.3"},
+        (Target("optimum.quanto.quantize", "requantize", "requantize", ("model",)),),
         needs=("to-empty", "meta-load"),
     ),
     Patch(
@@ -225,7 +233,7 @@ PATCHES = (
     Patch(
         "dotless-tensor-parallel",
         "A tensor-parallel load dies on a key with no dot.",
-        {"transformers": ">=4.50,<5.1"},
+        {"transformers": ">=4.50,<5.16"},
         (
             Target(
                 "transformers.integrations.tensor_parallel",
@@ -238,7 +246,7 @@ PATCHES = (
     Patch(
         "clip-single-file",
         "`from_single_file` cannot build a CLIP text encoder that has lost its `text_model` level.",
-        {"diffusers": ">=0.28,<0.38"},
+        {"diffusers": ">=0.28,<0.39"},
         (Target(f"{_SINGLE_FILE}_utils", "create_diffusers_clip_model_from_ldm", "create_clip_model", ("cls",)),),
         needs=("diffusers-tensors",),
         only_with={"transformers": ">=5.6"},
@@ -311,8 +319,8 @@ PATCHES = (
             Target(_TRANSFORMERS, "PreTrainedModel._from_config", "classmethod_alone", plain=True),
             Target(_TRANSFORMERS, "PreTrainedModel._initialize_weights", "initialize_module", ("module",), "<5"),
             Target(_TRANSFORMERS, "PreTrainedModel.initialize_weights", "alone", versions=">=5"),
-            Target(_INITIALIZATION, "no_tie_weights", "no_tie_weights", versions=">=5", optional=True),
-            Target(_INITIALIZATION, "meta_device_safe_creation_ops", "safe_creation_ops", (), ">=5", optional=True),
+            Target(_INITIALIZATION, "no_tie_weights", "no_tie_weights", versions=">=5.1"),
+            Target(_INITIALIZATION, "meta_device_safe_creation_ops", "safe_creation_ops", versions=">=5.5"),
             Target(_DIFFUSERS_CONFIG, "ConfigMixin.from_config", "classmethod_alone", plain=True),
             *_diffusers_function("load_state_dict", "end_building"),
         ),

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from loadguard.core import swaps
+from loadguard.core.tensors import under_meta
 from loadguard.core.window import Window, lending_to_helpers, own_window
 from loadguard.report import Finding, log_repairs
 
@@ -20,6 +22,8 @@ class Load:
     def __init__(self, source: object) -> None:
         # The folder, repository or pipeline component.
         self.source = str(source) if isinstance(source, str) or hasattr(source, "__fspath__") else ""
+        # Called under a meta context or init_empty_weights, the loader is asked for an empty model.
+        self.is_shapes_only = under_meta() or swaps.is_swapped(swaps.REGISTER_PARAMETER)
         self.subjects: list[Subject] = []
         self.repairs: list[Finding] = []
         self.is_reading = False  # the library is putting tensors into the model, and needs no help from torch's patches

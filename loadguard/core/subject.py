@@ -13,7 +13,7 @@ from loadguard.core.holes import find_holes, hole_findings, recipe_of
 from loadguard.core.load import Load, note_repairs
 from loadguard.core.repair import deliver, device_finder, fill, mend
 from loadguard.core.slots import ATTRIBUTE, BUFFER, NON_PERSISTENT, SAVED, Slot, slots
-from loadguard.core.tensors import CPU, plain_torch, under_meta
+from loadguard.core.tensors import CPU, plain_torch
 from loadguard.core.ties import Ties
 from loadguard.core.twin import build_twin, recipes_from
 from loadguard.core.window import Window
@@ -44,7 +44,6 @@ class Subject:
         self.fetch: Callable[[Iterable[str]], Mapping[str, Tensor]] | None = None  # reads names from the checkpoint
         self.takes_new_weights = False  # a parameter that the checkpoint lacks is initialised, not an error
         self.may_stay_empty = False  # its weights come later, from a broadcast or another call
-        self.is_shapes_only = under_meta()
         self.is_whole = False
         load.subjects.append(self)
 
@@ -71,7 +70,7 @@ class Subject:
 
     def _is_awaited(self, slot: Slot, before_offload: bool) -> bool:
         place = place_of(self.device_map, slot.name)
-        if self.is_shapes_only or place == "meta":
+        if self.load.is_shapes_only or place == "meta":
             return True
         return slot.kind in SAVED and (
             self.may_stay_empty or (before_offload and place == "disk" and slot.tensor.is_meta)

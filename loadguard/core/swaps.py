@@ -9,7 +9,10 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torch import nn
+
 Place = tuple[Any, str]  # (module or class, attribute)
+REGISTER_PARAMETER: Place = (nn.Module, "register_parameter")
 
 
 class _Thread(threading.local):
@@ -49,6 +52,10 @@ class _Switchboard:
             if getattr(*self.place) is self.stand_in:
                 setattr(*self.place, self.original)
             del _shared[self.place]
+
+
+def is_swapped(place: Place) -> bool:
+    return place in _thread.swapped
 
 
 def current(place: Place) -> Any:

@@ -95,9 +95,13 @@ def plain_torch() -> Iterator[None]:
     tracer = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)
     try:
-        with unobserved(), _disable_current_modes(), torch._C._DisableAutocast():
-            # A buffer made in inference mode could never take part in training.
-            with torch.inference_mode(False), torch.no_grad():
-                yield
+        with (
+            unobserved(),
+            _disable_current_modes(),
+            torch._C._DisableAutocast(),
+            torch.inference_mode(False),  # a buffer made in inference mode could never take part in training
+            torch.no_grad(),
+        ):
+            yield
     finally:
         torch._C._set_tracing_state(tracer)

@@ -15,7 +15,7 @@ def shard_and_distribute_module(wrapped: Function, _: None, args: Args, kwargs: 
     if "." in name:
         return wrapped(*args, **kwargs)
     # A plan shards the weights of submodules, so it has nothing to say of this one.
-    value = call["param"][...].to(call["param_casting_dtype"]).contiguous()
+    value = call["param"][...].to(dtype=call["param_casting_dtype"]).contiguous()
     if name in model._parameters:
         value = nn.Parameter(value, requires_grad=value.is_floating_point())
     setattr(model, name, value)

@@ -18,7 +18,6 @@ from loadguard.core.record import Recorder
 from loadguard.core.tensors import like, storage_of, unobserved
 from loadguard.patches._calls import Args, Function, Kwargs, named
 
-_REGISTER = (nn.Module, "register_parameter")
 _KEPT_VALUE_BYTES = 256 << 10  # a buffer may be computed from a small parameter
 
 
@@ -44,7 +43,7 @@ def peft_init_on_device(wrapped: Function, _: None, args: Args, kwargs: Kwargs) 
 
 @contextlib.contextmanager
 def _parameters_on(device: torch.device, is_paused: Callable[[], bool]) -> Iterator[None]:
-    register = swaps.current(_REGISTER)
+    register = swaps.current(swaps.REGISTER_PARAMETER)
     moved: dict[int, tuple[weakref.ref[Any], weakref.ref[Any]]] = {}
 
     def register_on_device(module: nn.Module, name: str, param: Any) -> None:
@@ -60,7 +59,10 @@ def _parameters_on(device: torch.device, is_paused: Callable[[], bool]) -> Itera
     # A library's loader can build a twin if it must, which costs a healthy load nothing.
     records = device.type == "meta" and load.current() is None
     try:
-        with swaps.swapped({_REGISTER: register_on_device}), Recorder() if records else contextlib.nullcontext():
+        with (
+            swaps.swapped({swaps.REGISTER_PARAMETER: register_on_device}),
+            Recorder() if records else contextlib.nullcontext(),
+        ):
             yield
     finally:
         moved.clear()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from loadguard.catalogue import within
 from loadguard.core import load, swaps
 from loadguard.core.damage import safetensors_header
 from loadguard.core.keys import require_match, rerouted, route
@@ -17,6 +19,13 @@ from loadguard.core.slots import SAVED, slots
 from loadguard.core.tensors import CPU
 from loadguard.patches import _transformers
 from loadguard.patches._calls import Args, Function, Kwargs, named
+
+_LEGACY_NAMES = {
+    "beta": "bias",
+    "gamma": "weight",
+    "weight_g": "parametrizations.weight.original0",
+    "weight_v": "parametrizations.weight.original1",
+}
 
 
 class _Settled(str):
@@ -73,7 +82,12 @@ def _stock_renaming(model: Any, call: Kwargs) -> Callable[[str], str]:
 
 
 def _fix_before_4_48(key: str) -> str:
-    return key.replace("beta", "bias") if "beta" in key else key.replace("gamma", "weight")
+    return next((key.replace(old, new) for old, new in _LEGACY_NAMES.items() if old in key), key)
+
+
+def _drops_weight_norm(call: Kwargs) -> bool:
+    """Before 4.45 only a hook of torch's renames `weight_g`, and the loader for meta models does not run hooks."""
+    return bool(call.get("low_cpu_mem_usage")) and within(sys.modules["transformers"].__version__, "<4.45")
 
 
 def _stock_routes(renamed: Mapping[str, str], names: Mapping[str, Any], model: Any) -> dict[str, str]:
@@ -91,6 +105,8 @@ def _load(running: load.Load, wrapped: Function, call: Kwargs, keys: list[str], 
     names = {slot.name: slot for slot in held}
     rename = _stock_renaming(model, call)
     stock = _stock_routes({key: rename(key) for key in keys}, names, model)
+    if _drops_weight_norm(call):
+        stock = {key: name for key, name in stock.items() if not key.endswith(("weight_g", "weight_v"))}
     routes = route(keys, names, rename, model.base_model_prefix, lambda: _transformers.levels(model))
     changed = {key: name for key, name in routes.items() if stock.get(key) != name}
     running.routes = routes if changed else stock

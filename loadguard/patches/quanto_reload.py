@@ -1,4 +1,4 @@
-"""Keep buffers and ties through optimum-quanto's `quantize` and `requantize`."""
+"""Keep buffers and ties through optimum-quanto's `requantize`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from loadguard.core import guard, load
 from loadguard.core.holes import find_holes
 from loadguard.core.repair import blank, mend
 from loadguard.core.slots import ATTRIBUTE, NON_PERSISTENT, slots
-from loadguard.core.tensors import CPU, META, plain_torch
+from loadguard.core.tensors import CPU, plain_torch
 from loadguard.core.ties import Ties
 from loadguard.patches._calls import Args, Function, Kwargs, named
 
@@ -31,12 +31,3 @@ def requantize(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
         guard.arm(model, find_holes(model, slots(model)))
     load.note_repairs(model, repairs)
     return result
-
-
-def quantize_module(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
-    """Older releases build the quantized layer on the CPU and copy the weights in, which fails for meta ones."""
-    weight = getattr(args[0], "weight", None)
-    if not getattr(weight, "is_meta", False):
-        return wrapped(*args, **kwargs)
-    with META:
-        return wrapped(*args, **kwargs)

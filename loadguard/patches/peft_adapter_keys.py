@@ -1,0 +1,29 @@
+"""Fit an adapter's keys to the model before peft drops those that it does not know."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from loadguard.core import load
+from loadguard.core.keys import rematch, rerouted
+from loadguard.core.slots import slots
+from loadguard.patches._calls import Args, Function, Kwargs, named
+from loadguard.patches._transformers import levels
+
+_PREFIX = "base_model.model."
+
+
+def set_peft_model_state_dict(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
+    call = named(wrapped, args, kwargs)
+    model, state = call["model"], call["peft_model_state_dict"]
+    # An adapter's file spells its names without these segments.
+    unsaved = {call.get("adapter_name", "default"), "modules_to_save"}
+    names = {".".join(s for s in slot.name.split(".") if s not in unsaved) for slot in slots(model, attributes=False)}
+    prefix = "" if any(name.startswith(_PREFIX) for name in names) else _PREFIX
+    keys = {key.removeprefix(prefix): key for key in state}
+    if keys.keys() <= names:
+        return wrapped(*args, **kwargs)
+    pairs = rematch(keys.keys() - names, names - keys.keys(), names & keys.keys(), levels(model))
+    renamed = {keys[bare]: keys[bare].removesuffix(bare) + name for bare, name in pairs.items()}
+    load.note_repairs(model, rerouted(renamed))
+    return wrapped(**{**call, "peft_model_state_dict": {renamed.get(key, key): value for key, value in state.items()}})
