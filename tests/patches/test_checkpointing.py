@@ -398,6 +398,8 @@ def test_enable_and_disable_leave_what_they_do_without_loadguard(build, stock):
 @pytest.mark.parametrize("build", [clip, llama, unet])
 def test_forward_runs_none_of_our_code(build):
     model, inputs, _ = build()
+    if build is llama:
+        inputs["use_cache"] = False  # in transformers 4.49 the cache is a Module, which forward would build
     files = set()
     sys.setprofile(lambda frame, *_: files.add(frame.f_globals.get("__name__", "")))
     try:
