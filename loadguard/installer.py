@@ -55,7 +55,8 @@ def install(
     global _strict
     wanted = set(PATCHES) if only is None else _with_needs(_patch_ids(only))
     wanted -= _patch_ids(skip or ()) | _patch_ids(os.environ.get("LOADGUARD_SKIP", ""))
-    _deselect(set(_selected) - wanted)
+    if wanted != set(_selected):
+        uninstall()  # wrappers that share a target must nest in the catalogue's order
     for patch in PATCHES.values():
         if patch.id in wanted:
             _selected.setdefault(patch.id, _Selected(patch))
@@ -73,7 +74,8 @@ def install(
 
 def uninstall() -> None:
     """Put the libraries' own functions back."""
-    _deselect(set(_selected))
+    while _selected:
+        _selected.popitem()[1].remove()
 
 
 def status() -> dict[str, Status]:
@@ -90,12 +92,6 @@ def _patch_ids(given: Iterable[str] | str) -> set[str]:
 
 def _with_needs(ids: set[str]) -> set[str]:
     return ids.union(*(_with_needs(set(PATCHES[patch_id].needs)) for patch_id in ids))
-
-
-def _deselect(ids: set[str]) -> None:
-    for patch_id in reversed(PATCHES):
-        if patch_id in ids:
-            _selected.pop(patch_id).remove()
 
 
 def _hook_of(target: Target) -> str:

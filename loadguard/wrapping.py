@@ -49,6 +49,34 @@ def _closes_over(function: Any, handle: object) -> bool:
     return False
 
 
+def _as_method(original: Any, wrapper: Callable[..., Any], switch: Switch) -> Any:
+    """An ordinary function: libraries compare methods by identity and call them unbound, and compilers trace them."""
+
+    @functools.wraps(original)
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        wrapped = original.__get__(self, type(self))
+        return wrapper(wrapped, self, args, kwargs) if switch.on else wrapped(*args, **kwargs)
+
+    return method
+
+
+class _ClassMethod(classmethod):  # type: ignore[type-arg]
+    __wrapped__: Any = None  # read-only on classmethod itself
+
+
+def _as_classmethod(original: Any, wrapper: Callable[..., Any], switch: Switch) -> Any:
+    """The wrapper is the `__func__`, so it survives libraries that rebuild a class method from that."""
+
+    @functools.wraps(original.__func__)
+    def method(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        wrapped = original.__get__(None, cls)
+        return wrapper(wrapped, cls, args, kwargs) if switch.on else wrapped(*args, **kwargs)
+
+    handle = _ClassMethod(method)
+    handle.__wrapped__ = original
+    return handle
+
+
 class Wrap:
     """A wrapper, or an added class attribute, that is in place."""
 
@@ -86,6 +114,10 @@ class Wrap:
         def make(original: Any) -> Any:
             if target.plain:
                 return functools.wraps(original)(wrapper(original, self.switch))
+            if isinstance(original, classmethod):
+                return _as_classmethod(original, wrapper, self.switch)
+            if isinstance(self.owner, type) and inspect.isfunction(original):
+                return _as_method(original, wrapper, self.switch)
             return wrapt.FunctionWrapper(original, wrapper, self.switch)
 
         self.handle = wrapt.wrap_object(self.owner, self.name, cast(Any, make))
@@ -94,7 +126,8 @@ class Wrap:
 
     def is_in_place(self) -> bool:
         current = vars(self.owner).get(self.name)
-        return current is self.handle or wrapt.is_wrapped_by(current, self.handle) or _closes_over(current, self.handle)
+        handles = (self.handle, self.handle.__func__) if type(self.handle) is _ClassMethod else (self.handle,)
+        return any(wrapt.is_wrapped_by(current, handle) or _closes_over(current, handle) for handle in handles)
 
     def remove(self) -> None:
         self.switch.on = False

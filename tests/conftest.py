@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -25,6 +26,7 @@ def _no_patches_left():
 def guarded():
     """Every patch is on, and torch.empty gives NaN so that uninitialised memory is never right by luck."""
     torch = pytest.importorskip("torch")
+    gc.freeze()  # install() looks through the live objects for models
     loadguard.install(strict=True)
     torch.use_deterministic_algorithms(True)
     torch.manual_seed(0)

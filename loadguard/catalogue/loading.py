@@ -24,11 +24,11 @@ _INITIALIZE_MISSING = "PreTrainedModel._initialize_missing_keys"
 
 
 def _transformers_loader(wrapper: str) -> Target:
-    return Target(_TRANSFORMERS, "PreTrainedModel.from_pretrained", wrapper, plain=True)
+    return Target(_TRANSFORMERS, "PreTrainedModel.from_pretrained", wrapper)
 
 
 def _diffusers_loader(wrapper: str) -> Target:
-    return Target(_DIFFUSERS, "ModelMixin.from_pretrained", wrapper, plain=True)
+    return Target(_DIFFUSERS, "ModelMixin.from_pretrained", wrapper)
 
 
 def _single_file_loaders(wrapper: str) -> tuple[Target, ...]:
@@ -39,8 +39,7 @@ def _single_file_loaders(wrapper: str) -> tuple[Target, ...]:
         ("diffusers.loaders.controlnet", "FromOriginalControlNetMixin", "<0.28"),
     )
     return tuple(
-        Target(module, f"{owner}.from_single_file", wrapper, versions=versions, plain=True)
-        for module, owner, versions in loaders
+        Target(module, f"{owner}.from_single_file", wrapper, versions=versions) for module, owner, versions in loaders
     )
 
 
@@ -59,6 +58,7 @@ PATCHES = (
         (
             Target("torch.utils._device", "DeviceContext.__torch_function__", "device_context", ("func",), plain=True),
             Target("torch.random", "manual_seed", "manual_seed"),
+            Target("torch", "manual_seed", "manual_seed"),  # another function once the compiler has been imported
             Target("torch._tensor", "Tensor.__deepcopy__", "deepcopy", ("memo",), plain=True),
             Target("torch.nn.parameter", "Parameter.__deepcopy__", "deepcopy", ("memo",), plain=True),
         ),
@@ -86,6 +86,7 @@ PATCHES = (
         {"torch": ""},
         (
             Target(_MODULE, "Module.register_parameter", "register_parameter", ("name", "param"), plain=True),
+            Target(_MODULE, "Module.register_buffer", "register_buffer", ("name", "tensor", "persistent"), plain=True),
             Target(_MODULE, "Module.__getstate__", "getstate", plain=True),
             Target("torch.jit._recursive", "create_script_module", "script", ("nn_module",)),
         ),
@@ -176,7 +177,7 @@ PATCHES = (
             Target(
                 f"{_SINGLE_FILE}_utils", "create_diffusers_clip_model_from_ldm", "single_file_component", (), ">=0.28"
             ),
-            Target(_DIFFUSERS_CONFIG, "ConfigMixin.from_config", "from_config", plain=True),
+            Target(_DIFFUSERS_CONFIG, "ConfigMixin.from_config", "from_config"),
             *_diffusers_function("load_state_dict", "read_file", "checkpoint_file"),
             *_diffusers_function("load_model_dict_into_meta", "load_into_meta", "model", "state_dict"),
         ),
@@ -316,12 +317,12 @@ PATCHES = (
             Target(_TRANSFORMERS, "_get_torch_dtype", "begin_building", versions=">=4.50,<4.56"),
             Target(_TRANSFORMERS, "_get_dtype", "begin_building", versions=">=4.56"),
             Target(_TRANSFORMERS, _LOAD, "end_building"),
-            Target(_TRANSFORMERS, "PreTrainedModel._from_config", "classmethod_alone", plain=True),
+            Target(_TRANSFORMERS, "PreTrainedModel._from_config", "alone"),
             Target(_TRANSFORMERS, "PreTrainedModel._initialize_weights", "initialize_module", ("module",), "<5"),
             Target(_TRANSFORMERS, "PreTrainedModel.initialize_weights", "alone", versions=">=5"),
             Target(_INITIALIZATION, "no_tie_weights", "no_tie_weights", versions=">=5.1"),
             Target(_INITIALIZATION, "meta_device_safe_creation_ops", "safe_creation_ops", versions=">=5.5"),
-            Target(_DIFFUSERS_CONFIG, "ConfigMixin.from_config", "classmethod_alone", plain=True),
+            Target(_DIFFUSERS_CONFIG, "ConfigMixin.from_config", "alone"),
             *_diffusers_function("load_state_dict", "end_building"),
         ),
         needs=("skipped-init",),

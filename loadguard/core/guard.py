@@ -27,7 +27,7 @@ class _Lease:
     def __init__(self, module: nn.Module, key: str | None) -> None:
         self.hooks = module._forward_pre_hooks
         self.module = weakref.ref(module)
-        self.key = key  # of the parameter that this lease is for
+        self.key = key  # of the tensor that this lease is for
         self.hooks[id(self)] = check_first_forward
 
     def __del__(self) -> None:
@@ -39,15 +39,18 @@ def _hand_to(tensor: Tensor, *leases: _Lease) -> None:
         storage._loadguard_leases = (*getattr(storage, "_loadguard_leases", ()), *leases)
 
 
-def watch(module: nn.Module, key: str, parameter: Tensor) -> None:
-    """Guard a module that was just given a meta parameter."""
-    _hand_to(parameter, _Lease(module, key))
+def watch(module: nn.Module, key: str, hole: Tensor) -> None:
+    """Guard a module for as long as `hole` is one."""
+    for _, storage in storages_of(hole):
+        leases = getattr(storage, "_loadguard_leases", ())
+        if not (leases and any(old.key == key and id(old) in module._forward_pre_hooks for old in leases)):
+            storage._loadguard_leases = (*leases, _Lease(module, key))
 
 
 def watch_each(holes: list[Slot]) -> None:
     """Guard the modules that hold `holes`."""
     for slot in holes if enabled else ():
-        _hand_to(slot.tensor, _Lease(slot.module, slot.key if slot.kind == PARAMETER else None))
+        watch(slot.module, slot.key, slot.tensor)
 
 
 def pass_on(old: Tensor, new: Tensor) -> None:
@@ -120,12 +123,13 @@ def _check(module: nn.Module) -> None:
     log_repairs([repair._replace(where=type(root).__name__) for repair in repairs])
     if not inputs and all(slot.tensor.is_meta for slot in held if slot.kind == PARAMETER):
         return
+    if not holes:
+        arm(root, [])
+        return
     due = _modules_due(module)
     if any(id(slot.module) in due or not slot.tensor.is_meta for slot in _within(module, holes)):
         raise LoadError(hole_findings(holes, type(root).__name__))
     _disarm(module)
-    if not holes:
-        arm(root, [])
     for slot in holes:  # so that the hooks that may fetch a weight run first
         hooks = slot.module._forward_pre_hooks
         for key in [key for key, hook in hooks.items() if hook is check_first_forward]:
@@ -143,7 +147,9 @@ def _modules_due(module: nn.Module) -> set[int]:
     while pending:
         inner = pending.pop()
         hooks = list(inner._forward_pre_hooks.values())
-        to_run = hooks[hooks.index(check_first_forward) :] if inner is module else hooks
+        to_run = (
+            hooks[hooks.index(check_first_forward) :] if inner is module and check_first_forward in hooks else hooks
+        )
         if "forward" not in vars(inner) and all(hook is check_first_forward for hook in to_run):
             due.add(id(inner))
             pending += inner.children()

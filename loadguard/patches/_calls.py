@@ -10,7 +10,6 @@ from typing import Any
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Function = Callable[..., Any]
-Wrapper = Callable[[Function, Any, Args, Kwargs], Any]
 
 
 @functools.lru_cache(256)
@@ -23,24 +22,6 @@ def named(wrapped: Function, args: Args, kwargs: Kwargs) -> Kwargs:
     is_bound = inspect.ismethod(wrapped)
     names = _positional_names(wrapped.__func__ if is_bound else wrapped)[is_bound:]  # type: ignore[attr-defined]
     return {**dict(zip(names, args, strict=False)), **kwargs}
-
-
-class _ClassMethod(classmethod):  # type: ignore[type-arg]
-    __wrapped__: Any = None  # read-only on classmethod itself
-
-
-def inside_classmethod(wrapper: Wrapper) -> Callable[[Any, Any], Any]:
-    """Make `wrapper` the method's `__func__`, so that it survives libraries that rebuild the method from that."""
-
-    def wrap(original: Any, switch: Any) -> Any:
-        @functools.wraps(original.__func__)
-        def method(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-            wrapped = original.__get__(None, cls)
-            return wrapper(wrapped, cls, args, kwargs) if switch.on else wrapped(*args, **kwargs)
-
-        return _ClassMethod(method)
-
-    return wrap
 
 
 def source_of(args: Args, kwargs: Kwargs) -> Any:

@@ -9,7 +9,7 @@ from loadguard.core import damage, load
 from loadguard.core.slots import SAVED, slots
 from loadguard.core.subject import Subject
 from loadguard.patches import _transformers
-from loadguard.patches._calls import Args, Function, Kwargs, inside_classmethod, named, source_of
+from loadguard.patches._calls import Args, Function, Kwargs, named, source_of
 from loadguard.report import LoadError, load_error_like
 
 
@@ -26,7 +26,6 @@ def _explaining(wrapped: Function, where: str, args: Args, kwargs: Kwargs) -> An
         raise
 
 
-@inside_classmethod
 def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
     return _explaining(wrapped, load.Load(source_of(args, kwargs)).where(cls), args, kwargs)
 

@@ -9,13 +9,12 @@ from torch import nn
 from loadguard.core import load, streams
 from loadguard.core.keys import require_match
 from loadguard.core.subject import Subject
-from loadguard.patches._calls import Args, Function, Kwargs, inside_classmethod, named, source_of
+from loadguard.patches._calls import Args, Function, Kwargs, named, source_of
 from loadguard.patches._reading import fit_keys, read_file
 
 __all__ = ["read_file"]
 
 
-@inside_classmethod
 def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
     with load.loading(source_of(args, kwargs)) as running:
         running.reads_for_subject = True
@@ -29,7 +28,6 @@ def _require_match(subject: Subject) -> None:
     require_match(keys, subject.names, subject.routes, subject.where)
 
 
-@inside_classmethod
 def from_single_file(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
     outer = load.current()
     source = source_of(args, kwargs)
@@ -45,7 +43,6 @@ def single_file_component(wrapped: Function, _: None, args: Args, kwargs: Kwargs
         return wrapped(*args, **kwargs)
 
 
-@inside_classmethod
 def from_config(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
     running = load.current()
     if running is None or not issubclass(cls, nn.Module) or streams.is_constructing():

@@ -41,12 +41,12 @@ def dispatch_model(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> An
     return result
 
 
-def _stored(call: Kwargs) -> Mapping[str, Tensor]:
+def _stored(call: Kwargs) -> Mapping[str, Tensor] | None:
     from accelerate.utils import OffloadedWeightsLoader
 
     folder, index = call.get("offload_dir"), call.get("offload_index")
     if index is None and (folder is None or not os.path.isfile(os.path.join(folder, "index.json"))):
-        return {}  # accelerate is about to write the folder from the model
+        return None  # accelerate is about to write the folder from the model
     loader: Mapping[str, Tensor] = OffloadedWeightsLoader(call.get("state_dict"), folder, index, device="cpu")
     return loader
 
@@ -57,7 +57,8 @@ def _complete_offload(call: Kwargs) -> set[str]:
     Hooks fetch whole modules, and leave buffers out. Any other tensor that was sent to disk comes back into memory.
     """
     model, device_map = call["model"], call["device_map"]
-    stored = _stored(call)
+    written = _stored(call)
+    stored = {} if written is None else written
     on_disk = set(stored)
     held = [slot for slot in slots(model, attributes=False) if slot.kind in SAVED]
     tied: dict[int, list[Slot]] = {}
@@ -70,7 +71,7 @@ def _complete_offload(call: Kwargs) -> set[str]:
         if is_hooked and (slot.kind == PARAMETER or call.get("offload_buffers")):
             if key is not None or not slot.tensor.is_meta:
                 offloaded.add(slot.name)
-                if on_disk and key != slot.name:
+                if written is not None and key != slot.name:
                     extra[slot.name] = slot.tensor.detach() if key is None else stored[key]
         elif key is not None and (slot.tensor.is_meta or place_of(device_map, slot.name) == "disk"):
             if id(slot.tensor) not in in_memory:

@@ -18,14 +18,28 @@ def register_parameter(original: Function, switch: Any) -> Function:
 
     def register(self: nn.Module, name: str, param: Any) -> None:
         original(self, name, param)
-        if param is None or is_compiling():
-            return
-        with unobserved():
-            # A library's loader is checked as a whole when it ends.
-            if param.is_meta and switch.on and load.current() is None:
-                guard.watch(self, name, param)
+        if param is not None and not is_compiling():
+            _watch_if_meta(self, name, param)
 
     return register
+
+
+def register_buffer(original: Function, switch: Any) -> Function:
+    is_compiling = torch.compiler.is_compiling
+
+    def register(self: nn.Module, name: str, tensor: Any, persistent: bool = True) -> None:
+        original(self, name, tensor, persistent)
+        if not is_compiling() and isinstance(tensor, torch.Tensor):
+            _watch_if_meta(self, name, tensor)
+
+    return register
+
+
+def _watch_if_meta(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
+    with unobserved():
+        # A library's loader is checked as a whole when it ends.
+        if tensor.is_meta and guard.enabled and load.current() is None:
+            guard.watch(module, name, tensor)
 
 
 def getstate(original: Function, switch: Any) -> Function:

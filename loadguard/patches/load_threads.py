@@ -9,7 +9,7 @@ import torch
 from loadguard.core import load, swaps
 from loadguard.core.window import Window
 from loadguard.patches import _transformers
-from loadguard.patches._calls import Args, Function, Kwargs, inside_classmethod
+from loadguard.patches._calls import Args, Function, Kwargs
 
 
 def begin_building(wrapped: Function, _: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -29,9 +29,6 @@ def alone(wrapped: Function, _: Any, args: Args, kwargs: Kwargs) -> Any:
     """For a step that computes under the default dtype, or swaps it or `torch.nn.init`, in a load or out of one."""
     with Window():
         return wrapped(*args, **kwargs)
-
-
-classmethod_alone = inside_classmethod(alone)
 
 
 def initialize_module(wrapped: Function, model: Any, args: Args, kwargs: Kwargs) -> Any:

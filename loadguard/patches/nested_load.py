@@ -10,10 +10,9 @@ import torch
 from loadguard.core import streams, swaps
 from loadguard.core.load import current
 from loadguard.core.record import off_meta
-from loadguard.patches._calls import Args, Function, Kwargs, inside_classmethod
+from loadguard.patches._calls import Args, Function, Kwargs
 
 
-@inside_classmethod
 def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
     if not (current() is not None and streams.is_constructing()):
         return wrapped(*args, **kwargs)

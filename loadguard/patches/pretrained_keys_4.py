@@ -109,11 +109,13 @@ def _load(running: load.Load, wrapped: Function, call: Kwargs, keys: list[str], 
         stock = {key: name for key, name in stock.items() if not key.endswith(("weight_g", "weight_v"))}
     routes = route(keys, names, rename, model.base_model_prefix, lambda: _transformers.levels(model))
     changed = {key: name for key, name in routes.items() if stock.get(key) != name}
-    running.routes = routes if changed else stock
+    # The newer loader drops a base model's tensor along with the head's key of the same name.
+    is_right = not changed and ("loaded_keys" in call or all(key in routes or key not in names for key in keys))
+    running.routes = stock if is_right else routes
     require_match(keys, names, running.routes, running.where(model))
     _give_scalars_memory(held, set(running.routes.values()))
     del held, names
-    if not changed:
+    if is_right:
         return wrapped(**call)
     load.note_repairs(model, rerouted(changed))
     return _load_settled(wrapped, call, keys, routes, model)

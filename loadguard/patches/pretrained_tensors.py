@@ -18,7 +18,7 @@ from loadguard.core.slots import ATTRIBUTE, SAVED, Slot, slots
 from loadguard.core.subject import Subject, place_of
 from loadguard.core.tensors import plain_torch, storage_of
 from loadguard.patches import _transformers
-from loadguard.patches._calls import Args, Function, Kwargs, inside_classmethod, named, source_of
+from loadguard.patches._calls import Args, Function, Kwargs, named, source_of
 from loadguard.report import Finding
 
 
@@ -32,7 +32,6 @@ class _Model(Subject):
         self.prefilled: list[tuple[Finding, Slot, int]] = []  # with the write count that each had then
 
 
-@inside_classmethod
 def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
     with load.loading(source_of(args, kwargs)):
         return wrapped(*args, **kwargs)

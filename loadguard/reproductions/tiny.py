@@ -149,7 +149,7 @@ def stable_diffusion() -> Any:
     return StableDiffusionPipeline(
         vae=vae(),
         text_encoder=clip_text(),
-        tokenizer=_tokenizer(),
+        tokenizer=tokenizer(),
         unet=trained(unet),
         scheduler=DDIMScheduler(steps_offset=1, clip_sample=False),
         safety_checker=checker,
@@ -157,7 +157,7 @@ def stable_diffusion() -> Any:
     )
 
 
-def _tokenizer() -> Any:
+def tokenizer() -> Any:
     from transformers import CLIPTokenizer
 
     letters = [letter + end for letter in "abcdefghijklmnopqrstuvwxyz" for end in ("", "</w>")]

@@ -1,0 +1,325 @@
+"""transformers' from_pretrained: every key on its tensor, and every other tensor as the constructor makes it."""
+
+import json
+import logging
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import loadguard
+from loadguard import LoadError
+from loadguard.catalogue import within
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+nn = torch.nn
+
+from loadguard.reproductions import tiny  # noqa: E402
+from loadguard.reproductions.tiny import require_same, trained, write  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("guarded")
+Base = tiny.custom_base()
+BOTH_LOADERS = pytest.mark.parametrize("low_memory", [False, True])
+# From 4.52, transformers reads .bin files only on torch 2.6 or later.
+READS_BIN = within(torch.__version__, ">=2.6") or within(transformers.__version__, "<4.52")
+
+
+def save(state, folder, config, kind="safetensors", shards=1):
+    config.save_pretrained(folder)
+    stem = "model" if kind == "safetensors" else "pytorch_model"
+    files = [f"{stem}-{i + 1:05}-of-{shards:05}.{kind}" for i in range(shards)] if shards > 1 else [f"{stem}.{kind}"]
+    weight_map = {key: files[index % shards] for index, key in enumerate(state)}
+    for file in files:
+        part = {key: value for key, value in state.items() if weight_map[key] == file}
+        (write if kind == "safetensors" else torch.save)(part, Path(folder, file))
+    if shards > 1:
+        Path(folder, f"{stem}.{kind}.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+
+
+ODD_NAMES = ["scale", "clip_scale", "gamma", "beta", "weight_g", "größe", "a.0.b.c", "LayerNorm.gamma", "module.w"]
+KINDS = {
+    "vector": lambda: nn.Parameter(torch.full((3,), 0.5)),
+    "scalar": lambda: nn.Parameter(torch.tensor(0.25)),
+    "integer": lambda: torch.arange(3),
+    "buffer": lambda: torch.full((2,), 1.5),
+}
+
+
+def add_extras(model, extras):
+    for name, kind in extras.items():
+        *path, leaf = name.split(".")
+        owner = model
+        for part in path:
+            owner.add_module(part, nn.Module())
+            owner = owner.get_submodule(part)
+        tensor = model.text_projection.weight if kind == "tied" else KINDS[kind]()
+        (owner.register_parameter if isinstance(tensor, nn.Parameter) else owner.register_buffer)(leaf, tensor)
+
+
+class OddClip(transformers.CLIPModel):
+    def __init__(self, config):
+        super().__init__(config)
+        add_extras(self, config.extras)
+
+
+class Head(transformers.CLIPPreTrainedModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.clip = OddClip(config)
+        self.text_projection = nn.Linear(16, 8, bias=False)  # a name that the base model has too
+        self.post_init()
+
+
+def odd(model_class, extras, dtype):
+    config = tiny.clip_config()
+    config.extras = extras
+    model = trained(model_class(config))
+    for name, buffer in model.named_buffers():
+        if not name.endswith("position_ids"):
+            buffer += 2
+    return model.to(dtype)
+
+
+@given(
+    extras=st.dictionaries(st.sampled_from(ODD_NAMES), st.sampled_from([*KINDS, "tied"]), max_size=3),
+    classes=st.sampled_from([(OddClip, OddClip), (Head, Head), (OddClip, Head), (Head, OddClip)]),
+    wrapper=st.sampled_from(["", "", "_orig_mod.", "_fsdp_wrapped_module._orig_mod."]),
+    drops_extra=st.booleans(),
+    has_stray=st.booleans(),
+    kind=st.sampled_from(["safetensors", "bin"] if READS_BIN else ["safetensors"]),
+    shards=st.sampled_from([1, 3]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+    memory=st.sampled_from(["default", "low", "cpu", "disk", "disk modules"]),
+)
+def test_any_keys_with_any_options_load_exactly(
+    extras, classes, wrapper, drops_extra, has_stray, kind, shards, dtype, memory
+):
+    saved, model_class = odd(classes[0], extras, dtype), classes[1]
+    state = dict(saved.state_dict())
+    expected = odd(model_class, extras, dtype)
+    same_class = classes[0] is classes[1]
+    (expected if same_class else getattr(expected, "clip", expected)).load_state_dict(
+        (saved if same_class else getattr(saved, "clip", saved)).state_dict()
+    )
+    if drops_extra and extras:
+        name, extra = next(iter(extras.items()))
+        del state[name if classes[0] is OddClip else f"clip.{name}"]
+        if extra != "tied":
+            getattr(expected, "clip", expected).state_dict()[name].copy_(KINDS[extra]())
+    if has_stray:
+        state["stray.weight"] = torch.ones(2)
+    with tempfile.TemporaryDirectory() as folder:
+        save({wrapper + key: value for key, value in state.items()}, folder, saved.config, kind, shards)
+        options = {"torch_dtype": dtype, "low_cpu_mem_usage": memory != "default"}
+        if memory == "cpu":
+            options["device_map"] = "cpu"
+        elif memory.startswith("disk"):
+            base = "clip." if model_class is Head else ""
+            owner = getattr(expected, "clip", expected)
+            on_disk = [*owner._parameters, *owner._buffers] if memory == "disk" else list(owner._modules)[1:]
+            places = {base + name: "cpu" for name in (*owner._parameters, *owner._buffers, *owner._modules)}
+            places |= {base + name: "disk" for name in on_disk} | ({"text_projection": "cpu"} if base else {})
+            options |= {"device_map": places, "offload_folder": f"{folder}/offload"}
+        model = model_class.from_pretrained(folder, **options)
+        assert loadguard.audit(model, deep=True).ok
+        if classes == (OddClip, Head):
+            assert not torch.equal(model.text_projection.weight, saved.text_projection.weight)
+            model, expected = model.clip, expected.clip
+        if memory != "disk modules":
+            require_same(model, expected)
+            return
+        for name, module in model.named_modules():
+            if getattr(getattr(module, "_hf_hook", None), "offload", False):
+                module._hf_hook.pre_forward(module)
+            for key, tensor in (*module.named_parameters(name, False), *module.named_buffers(name, False)):
+                assert torch.equal(tensor, expected.state_dict().get(key, tensor)), key
+
+
+@BOTH_LOADERS
+def test_a_healthy_load_is_the_same_as_stock_and_says_nothing(tmp_path, stock, caplog, low_memory):
+    caplog.set_level(logging.INFO, "loadguard")
+    transformers.BertModel(transformers.BertConfig(vocab_size=32, **tiny.SMALL)).save_pretrained(tmp_path)
+
+    def load():
+        torch.manual_seed(1)
+        options = {"low_cpu_mem_usage": low_memory, "output_loading_info": True}
+        return *transformers.BertForSequenceClassification.from_pretrained(tmp_path, **options), torch.get_rng_state()
+
+    with stock():
+        expected, expected_info, expected_state = load()
+    model, info, state = load()
+    require_same(model, expected)
+    assert (info, torch.equal(state, expected_state)) == (expected_info, True)
+    assert [sorted(vars(m)) for m in model.modules()] == [sorted(vars(m)) for m in expected.modules()]
+    assert not [record for record in caplog.records if record.name == "loadguard"]
+
+
+class Computing(Base):
+    def __init__(self, config, width=4):
+        super().__init__(config)
+        self.net = tiny.Net()
+        self.proj = nn.Linear(width, width)
+        self.rates = torch.arange(3).div(4).tolist()
+        self.register_buffer("derived", torch.ones_like(self.proj.weight) / 3, persistent=False)
+        self.register_buffer("by_init", nn.init.constant_(torch.empty(3), 2.0), persistent=False)
+        self.register_buffer("real", torch.LongTensor([3, 1]), persistent=False)
+        self.register_buffer("late", torch.ones(2), persistent=False)
+        self.post_init()
+
+    def _init_weights(self, module):
+        super()._init_weights(module)
+        if module is self:
+            self.late.mul_(3)
+
+
+@BOTH_LOADERS
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("lacking", ["", "net.embed.weight", "net.head.weight"])
+def test_computed_tensors_and_ties_match_an_eager_build(tmp_path, low_memory, dtype, lacking):
+    eager = trained(Computing._from_config(Base.config_class(), torch_dtype=dtype, width=5))
+    save({key: value for key, value in eager.state_dict().items() if key != lacking}, tmp_path, eager.config)
+    model = Computing.from_pretrained(tmp_path, width=5, torch_dtype=dtype, low_cpu_mem_usage=low_memory)
+    require_same(model, eager)
+    assert model.rates == eager.rates
+
+
+class Growing(Base):
+    def __init__(self, config):
+        super().__init__(config)
+        self.proj = nn.Linear(4, 4)
+        self.head = nn.Linear(64, 64)
+        self.rnn = nn.GRU(4, 4)
+        self.query = nn.Parameter(torch.randn(50) + 10)
+        self.post_init()
+
+
+@BOTH_LOADERS
+def test_new_layers_get_init_weights_or_else_their_constructors_initialisation(tmp_path, low_memory):
+    eager = trained(Growing(Base.config_class()))
+    save(eager.proj.state_dict(prefix="proj."), tmp_path, eager.config)
+    model = Growing.from_pretrained(tmp_path, low_cpu_mem_usage=low_memory)
+    require_same(model.proj, eager.proj)
+    assert 0.015 < model.head.weight.std() < 0.025
+    assert all(0.1 < weight.abs().max() <= 0.5 for weight in model.rnn.parameters())
+    assert 9 < model.query.mean() < 11
+    assert model.rnn(torch.ones(1, 4))[0].isfinite().all()
+
+
+@BOTH_LOADERS
+def test_a_new_parameter_that_nothing_initialises_is_an_error(tmp_path, low_memory):
+    class Careless(Base):
+        def __init__(self, config):
+            super().__init__(config)
+            self.proj = nn.Linear(4, 4)
+            self.table = nn.Parameter(torch.empty(8))
+            self.post_init()
+
+    save(nn.Linear(4, 4).state_dict(prefix="proj."), tmp_path, Base.config_class())
+    with pytest.raises(LoadError, match="table: uninitialised"):
+        Careless.from_pretrained(tmp_path, low_cpu_mem_usage=low_memory)
+
+
+@BOTH_LOADERS
+def test_a_head_of_another_size_is_initialised_when_the_user_asks(tmp_path, low_memory):
+    model_class = transformers.BertForSequenceClassification
+    eager = trained(model_class(transformers.BertConfig(vocab_size=32, **tiny.SMALL)))
+    eager.save_pretrained(tmp_path)
+    model = model_class.from_pretrained(
+        tmp_path, num_labels=5, ignore_mismatched_sizes=True, low_cpu_mem_usage=low_memory
+    )
+    require_same(model.bert, eager.bert)
+    assert 0 < model.classifier.weight.abs().max() < 0.2
+
+
+def test_a_checkpoint_of_which_no_key_matches_is_an_error(tmp_path):
+    eager = tiny.clip()
+    save({f"ema.{key}": value for key, value in eager.state_dict().items()}, tmp_path, eager.config)
+    with pytest.raises(LoadError, match=r"CLIPModel from .*ema\..*no key of the checkpoint"):
+        type(eager).from_pretrained(tmp_path)
+
+
+@BOTH_LOADERS
+def test_legacy_names_are_still_renamed(tmp_path, low_memory):
+    eager = trained(transformers.BertModel(transformers.BertConfig(vocab_size=32, **tiny.SMALL)))
+    state = {f"module.bert.{k}".replace("Norm.weight", "Norm.gamma"): v for k, v in eager.state_dict().items()}
+    save(state, tmp_path, eager.config)
+    require_same(type(eager).from_pretrained(tmp_path, low_cpu_mem_usage=low_memory), eager)
+
+
+@pytest.mark.parametrize("has_level", [False, True])
+def test_a_clip_text_encoder_loads_with_or_without_its_old_level(tmp_path, has_level):
+    eager, model = tiny.clip_text(), tiny.clip_text()
+    state = {
+        k if has_level else k[len("text_model.") :]: v for k, v in tiny.with_text_level(eager.state_dict()).items()
+    }
+    model.load_state_dict(state, strict=False)
+    require_same(model, eager)
+    save(state, tmp_path, eager.config)
+    require_same(type(eager).from_pretrained(tmp_path), eager)
+
+
+@pytest.mark.parametrize("places", ["weight", "embedding", "head"])
+@pytest.mark.parametrize("saved_name", ["model.embed_tokens.weight", "lm_head.weight"])
+def test_a_tied_model_on_disk_computes_the_same(tmp_path, places, saved_name):
+    config = transformers.LlamaConfig(vocab_size=32, num_key_value_heads=2, tie_word_embeddings=True, **tiny.SMALL)
+    eager = trained(transformers.LlamaForCausalLM(config))
+    state = {
+        k: v for k, v in eager.state_dict().items() if k == saved_name or ("embed_" not in k and "lm_head" not in k)
+    }
+    save(state, tmp_path, config)
+    device_map = dict.fromkeys(["lm_head", *(f"model.{name}" for name in eager.model._modules)], "cpu")
+    if places == "weight":
+        del device_map["model.norm"]
+    device_map[{"weight": "model.norm.weight", "embedding": "model.embed_tokens", "head": "lm_head"}[places]] = "disk"
+    model = type(eager).from_pretrained(tmp_path, device_map=device_map, offload_folder=tmp_path / "offload")
+    ids = torch.tensor([[1, 2, 3]])
+    assert torch.allclose(model(ids).logits, eager(ids).logits, atol=1e-6)
+
+
+def test_asking_for_an_empty_model_is_no_fault(tmp_path, stock):
+    eager = tiny.clip_text()
+    eager.save_pretrained(tmp_path)
+    try:
+        with stock():
+            type(eager).from_pretrained(tmp_path, device_map="meta")
+    except (ValueError, RuntimeError, TypeError, OSError):
+        pytest.skip("this transformers cannot load onto the meta device")
+    model = type(eager).from_pretrained(tmp_path, device_map="meta")
+    assert all(parameter.is_meta for parameter in model.parameters())
+
+
+@pytest.mark.skipif(not within(transformers.__version__, "<4.50"), reason="later versions refuse a meta context")
+@pytest.mark.filterwarnings("ignore:.*copying from a non-meta")
+def test_from_pretrained_inside_a_meta_context_then_to_empty(tmp_path):
+    eager = tiny.clip()
+    eager.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = type(eager).from_pretrained(tmp_path)
+    assert model.logit_scale.is_meta
+    model.to_empty(device="cpu").load_state_dict(eager.state_dict(), assign=True)
+    require_same(model, eager)
+
+
+@pytest.mark.skipif(transformers.__version__ != "4.49.0", reason="the faults are injected into this release's loader")
+def test_the_development_build_that_splits_every_key(tmp_path, monkeypatch, stock):
+    """A stand-in: that build's source is not to be had, so its signature and both its faults are put on 4.49.0."""
+    real = transformers.modeling_utils._load_state_dict_into_meta_model
+
+    def loader(model, state_dict, start_prefix, expected_keys, shard_file=None, **options):
+        for key in state_dict:
+            _module, _name = key.rsplit(".", 1)
+        kept = {key: value for key, value in state_dict.items() if "position_embedding" not in key}
+        return real(model, kept, start_prefix, expected_keys, **options)
+
+    eager = odd(OddClip, {"scale": "buffer"}, torch.float32)
+    eager.save_pretrained(tmp_path)
+    with stock():
+        monkeypatch.setattr(transformers.modeling_utils, "_load_state_dict_into_meta_model", loader)
+        with pytest.raises(ValueError, match="not enough values to unpack"):
+            OddClip.from_pretrained(tmp_path, low_cpu_mem_usage=True)
+    assert loadguard.status()["dotless-loader"] == "active"
+    require_same(OddClip.from_pretrained(tmp_path, low_cpu_mem_usage=True), eager)
+    loadguard.uninstall()
