@@ -65,7 +65,11 @@ def _from_hub(request: Request, name: str) -> Path | None:
         return Path(hub.hf_hub_download(request.model, name, subfolder=request.subfolder, revision=request.revision))
     except errors.HFValidationError as error:
         raise InputError(f"{request.model}: no such folder") from error
-    except errors.EntryNotFoundError:
+    except errors.EntryNotFoundError as error:
+        if name == MODEL_CONFIG and isinstance(error, errors.LocalEntryNotFoundError):
+            raise InputError(
+                f"{request.model}: no such folder or cached model, and the hub did not supply it"
+            ) from error
         return None
 
 

@@ -153,9 +153,17 @@ def _show(
     show(f"{result['model']} on {_listed(result['versions'])}")
     if saved:
         show(f"against {arguments.against}, saved on {_listed(saved.versions)}")
-    for title, found in lists.items():
-        if found:
-            show("", f"{title.capitalize()}:", *(f"  {line}" for line in describe(found)))
+    renames = [note for note in lists["notes"] if note.kind == "renamed"]
+    sections = {
+        "Repairs": describe(lists["repairs"]),
+        "Notes": describe(note for note in lists["notes"] if note.kind != "renamed"),
+        "Findings": describe(lists["findings"]),
+    }
+    if renames:  # one example says it all, and --json has the rest
+        sections["Notes"].append(f"{counted(len(renames), 'tensor')} renamed, such as {renames[0].name}")
+    for title, lines in sections.items():
+        if lines:
+            show("", f"{title}:", *(f"  {line}" for line in lines))
     repaired = counted(len(lists["repairs"]), "repair")
     if result["ok"]:
         outcome = f"ok: {counted(result['tensors'], 'tensor')}, {repaired}"

@@ -41,6 +41,7 @@ REPRODUCTIONS = {
 
 
 def test_the_worker_outlives_whatever_a_reproduction_does(tmp_path, monkeypatch, capfd):
+    pytest.importorskip("torch")
     patch_id = next(iter(PATCHES))
     imports = "import os, time, loadguard\nfrom loadguard.reproductions import CannotRun, Wrong\n"
     for name, body in REPRODUCTIONS.items():

@@ -82,6 +82,19 @@ def test_verbose_prints_the_repairs(python, program):
     assert python(*RUN, "-v", script).err == "loadguard: mask: computed again\n"
 
 
+def test_a_fault_is_repaired_in_an_unchanged_program(python, program):
+    pytest.importorskip("torch")
+    script = program("""
+        import torch
+        with torch.device("meta"):
+            model = torch.nn.Module()
+            model.register_buffer("steps", torch.arange(5, 8), persistent=False)
+        print(model.to_empty(device="cpu").steps.tolist())
+        """)
+    outcome = python(*RUN, "--verbose", script)
+    assert outcome.out == "[5, 6, 7]\n" and "steps" in outcome.err
+
+
 def test_every_rank_of_torchrun_is_guarded(python, program, tmp_path):
     pytest.importorskip("torch")
     script = program(f"import os, sys; open(os.environ['RANK'], 'w').write(str([{IS_GUARDED}, *sys.argv[1:]]))")

@@ -59,6 +59,13 @@ def test_a_different_load_fails_by_name_and_keeps_the_fingerprint(cli, bert, cha
     assert Path("f.json").read_bytes() == before
 
 
+def test_a_fingerprint_with_other_names_passes(cli, bert):
+    cli("verify", bert, "--save", "f.json")
+    Path("f.json").write_text(Path("f.json").read_text().replace('"bert.', '"bert.model.').replace(".query.", ".q."))
+    outcome = cli("verify", bert, "--against", "f.json")
+    assert outcome.status == 0 and "tensors renamed, such as bert.model." in outcome.out
+
+
 def test_a_changed_computed_buffer_fails_by_name(cli):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     transformers.LlamaModel(transformers.LlamaConfig(vocab_size=20, **sizes)).save_pretrained("llama")
@@ -177,9 +184,10 @@ def test_a_pipelines_tensors_are_named_with_their_component(cli, pipeline):
 
 
 def test_a_refused_load_is_a_finding(cli, pipeline):
-    edit_weights(pipeline / "vae/diffusion_pytorch_model.safetensors", lambda weights: weights.pop("quant_conv.bias"))
-    outcome = cli("verify", pipeline / "vae")
-    assert outcome.status == 1 and "quant_conv.bias" in outcome.out
+    weights = pipeline / "vae/diffusion_pytorch_model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    outcome = cli("verify", pipeline)
+    assert outcome.status == 1 and weights.name in outcome.out
 
 
 def test_a_components_own_code_needs_trust(cli, pipeline):
