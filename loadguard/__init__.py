@@ -16,9 +16,9 @@ def audit(model_or_pipeline: Any, *, deep: bool = False) -> Report:
 
     `deep` also reads every value, and reports NaN and infinite weights.
     """
-    from loadguard.core import audit
+    from loadguard.core.audit import audit
 
-    return audit.audit(model_or_pipeline, deep=deep)
+    return audit(model_or_pipeline, deep=deep)
 
 
 def restore(model: Any, build: Callable[[], Any] | None = None) -> Any:
@@ -27,9 +27,9 @@ def restore(model: Any, build: Callable[[], Any] | None = None) -> Any:
     `build()` makes a twin of the model, for when its construction was not recorded. Raises `LoadError` if a tensor
     is still without a value afterwards.
     """
-    from loadguard.core import twin
+    from loadguard.core.twin import restore
 
-    twin.restore(model, build)
+    restore(model, build)
     return model
 
 

@@ -60,7 +60,7 @@ def _as_method(original: Any, wrapper: Callable[..., Any], switch: Switch) -> An
     return method
 
 
-class _ClassMethod(classmethod):  # type: ignore[type-arg]
+class _ClassMethod(classmethod):
     __wrapped__: Any = None  # read-only on classmethod itself
 
 

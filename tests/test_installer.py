@@ -34,7 +34,8 @@ def targets_now():
 def test_install_imports_no_library_and_patches_them_when_they_come():
     assert python(
         "import sys, loadguard; loadguard.install(strict=True); loadguard.install()\n"
-        "print(sorted({'torch', 'transformers', 'packaging', 'numpy'} & set(sys.modules)), *set(loadguard.status().values()))\n"
+        "print(sorted({'torch', 'transformers', 'packaging', 'numpy'} & set(sys.modules)))\n"
+        "print(*set(loadguard.status().values()))\n"
         "import torch; print(loadguard.status()['to-empty'])"
     ) == ["[]", "pending", "active"]
 
@@ -42,7 +43,8 @@ def test_install_imports_no_library_and_patches_them_when_they_come():
 def test_a_hook_that_fires_after_uninstall_does_nothing():
     assert python(
         "import loadguard; loadguard.install(); loadguard.uninstall(); import torch\n"
-        "print(hasattr(torch.nn.Module.to_empty, '__wrapped__')); loadguard.install(); print(loadguard.status()['to-empty'])"
+        "print(hasattr(torch.nn.Module.to_empty, '__wrapped__'))\n"
+        "loadguard.install(); print(loadguard.status()['to-empty'])"
     ) == ["False", "active"]
 
 

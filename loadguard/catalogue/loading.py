@@ -147,6 +147,13 @@ PATCHES = (
         needs=("to-empty", "meta-load"),
     ),
     Patch(
+        "pretrained-keys-4",
+        "Keys with a wrapper's prefix, the base model's prefix or a legacy name reach no tensor, or the wrong one.",
+        {"transformers": "<5"},
+        (Target(_TRANSFORMERS, _LOAD, "load_pretrained_model", ("model", "state_dict", "sharded_metadata")),),
+        needs=("pretrained-tensors",),
+    ),
+    Patch(
         "pretrained-tensors",
         "transformers' `from_pretrained` returns buffers, attributes and new weights as garbage, on meta or untied.",
         {"transformers": ""},
@@ -154,6 +161,7 @@ PATCHES = (
             _transformers_loader("from_pretrained"),
             Target(_TRANSFORMERS, _LOAD, "load_4", ("model", "state_dict", "device_map", "dtype"), "<5"),
             Target(_TRANSFORMERS, "PreTrainedModel._initialize_weights", "initialize_4", ("module",), "<5"),
+            Target(_TRANSFORMERS, "_load_parameter_into_model", "set_tensor_4", ("model", "param_name"), ">=4.51,<5"),
             Target(_TRANSFORMERS, _LOAD, "load_5", ("model", "load_config"), ">=5"),
             Target(
                 _TRANSFORMERS,
@@ -193,13 +201,6 @@ PATCHES = (
             Target(_DIFFUSERS, "no_init_weights", "diffusers"),
         ),
         needs=("pretrained-tensors", "diffusers-tensors"),
-    ),
-    Patch(
-        "pretrained-keys-4",
-        "Keys with a wrapper's prefix, the base model's prefix or a legacy name reach no tensor, or the wrong one.",
-        {"transformers": "<5"},
-        (Target(_TRANSFORMERS, _LOAD, "load_pretrained_model", ("model", "state_dict", "sharded_metadata")),),
-        needs=("pretrained-tensors",),
     ),
     Patch(
         "pretrained-keys-5",
@@ -250,6 +251,20 @@ PATCHES = (
         {"diffusers": ">=0.28,<0.39"},
         (Target(f"{_SINGLE_FILE}_utils", "create_diffusers_clip_model_from_ldm", "create_clip_model", ("cls",)),),
         needs=("diffusers-tensors",),
+        only_with={"transformers": ">=5.6"},
+    ),
+    Patch(
+        "clip-lora",
+        "A LoRA for a CLIP text encoder that has lost its `text_model` level fails to load, or loses its alphas.",
+        {"diffusers": ">=0.32,<0.41"},
+        (
+            Target(
+                "diffusers.loaders.lora_base",
+                "_load_lora_into_text_encoder",
+                "load_lora_into_text_encoder",
+                ("state_dict", "network_alphas", "text_encoder", "prefix"),
+            ),
+        ),
         only_with={"transformers": ">=5.6"},
     ),
     Patch(

@@ -32,12 +32,18 @@ def _is_in_place(func: Any) -> bool:
 
 
 @functools.lru_cache(4096)
+def sets_data(func: Any) -> bool:
+    """Whether this is `tensor.data = value`."""
+    return name_of(func) == "__set__" and func.__self__.__name__ == "data"
+
+
+@functools.lru_cache(4096)
 def is_random(func: Any) -> bool:
     name = name_of(func)
     if getattr(func, "__module__", None) == "torch.nn.init":
         return name not in _CONSTANT_INITIALISERS
     operator = getattr(torch.ops.aten, name, None) if name[:1].isalpha() else None
-    overloads = getattr(operator, "overloads", tuple)()
+    overloads: list[str] = getattr(operator, "overloads", list)()
     return any(torch.Tag.nondeterministic_seeded in getattr(operator, overload).tags for overload in overloads)
 
 
@@ -51,9 +57,16 @@ def written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Te
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_leaves(lambda leaf: found.append(leaf) if isinstance(leaf, Tensor) else None, value)
-    return found
+    """The tensors among nested arguments or results, in order."""
+    if isinstance(value, Tensor):
+        return [value]
+    if type(value) is dict:
+        value = value.values()
+    elif type(value) is slice:
+        value = (value.start, value.stop, value.step)
+    elif not isinstance(value, (list, tuple)):
+        return []
+    return [tensor for item in value if type(item) not in _NUMBERS for tensor in tensors_in(item)]
 
 
 _NUMBERS = frozenset({int, float, bool})

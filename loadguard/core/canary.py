@@ -41,7 +41,8 @@ def plant(tensor: Tensor, recipe: Ref | None = None) -> None:
 
 
 def is_unfilled(tensor: Tensor) -> bool:
-    return any(_is_intact(storage) for _, storage in storages_of(tensor))
+    storage = storage_of(tensor)
+    return _is_intact(storage) if storage is not None else any(_is_intact(part) for _, part in storages_of(tensor))
 
 
 def recipe_of(tensor: Tensor) -> Ref | None:

@@ -128,11 +128,11 @@ def log_known(storage: Any, data: Any, token: int, version: int = 0) -> None:
     log(storage, token, step, version)
 
 
-def stand_in(real: Tensor, *, keep_value: bool = True) -> Tensor:
+def stand_in(real: Tensor) -> Tensor:
     """A meta tensor whose logged value is `real`, which is kept and not copied if it is a whole CPU storage."""
     meta = torch.empty_like(real, device="meta")
     storage = storage_of(meta)
-    if keep_value and storage is not None:
+    if storage is not None:
         whole = real.device == CPU and real.stride() == meta.stride() and not real.is_conj()
         if not whole or real.untyped_storage().nbytes() != storage.nbytes():
             real = torch.empty_like(meta, device=CPU).copy_(real.detach())

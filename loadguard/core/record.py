@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
 from loadguard.core import streams
-from loadguard.core.calls import is_random, map_leaves, name_of, tensors_in, written
+from loadguard.core.calls import is_random, map_leaves, name_of, sets_data, tensors_in, written
 from loadguard.core.log import Ref, Step, accept_version, entry_of, forget, log, new_id, ref_of, stand_in, version_of
 from loadguard.core.reads import answer
 from loadguard.core.tensors import SMALL_BYTES, is_meta_context, storage_of, unobserved
@@ -81,7 +82,7 @@ def _handler_for(func: Any) -> Callable[..., Any]:
         return _empty
     if (name, attribute) == ("__get__", "is_meta"):
         return _is_meta
-    if (name, attribute) == ("__set__", "data"):
+    if sets_data(func):
         return _set_data
     if name in _FILLS:
         return _fill
@@ -130,7 +131,7 @@ def _is_meta(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], 
     caller = sys._getframe(3)
     if is_meta and caller.f_globals is vars(nn.init):
         # The module's names may be swapped for a library's stand-ins just now.
-        initialiser = type(observe)(caller.f_code, caller.f_globals)
+        initialiser = FunctionType(caller.f_code, caller.f_globals)
         given = tuple(caller.f_locals[name] for name in inspect.getargs(caller.f_code).args)
         named = dict(zip(caller.f_code.co_varnames, given, strict=False))
         if not _log_fill(initialiser, args[0], (), named):

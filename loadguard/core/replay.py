@@ -26,7 +26,7 @@ def steps_for(refs: Iterable[Ref]) -> list[Step]:
         found[step.order] = step
         if step.pinned is None:
             pending += [ref.step for ref in step.reads]
-            pending.append(step.stream and step.stream.after)
+            pending.append(step.stream.after if step.stream else None)
     return [found[order] for order in sorted(found)]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ ATTRIBUTE = "attribute"
 SAVED = (PARAMETER, BUFFER)
 
 _MAX_NESTING = 8
+_TORCH_STATE_COUNT = len(vars(nn.Module()))
 _TORCH_STATE = frozenset(vars(nn.Module())) | {"_hf_hook"}
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _OPAQUE = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
@@ -30,10 +32,12 @@ class Slot(NamedTuple):
     path: tuple[Any, ...] = ()  # from the attribute `key` down through lists, tuples, dicts and helper objects
 
     def now(self) -> Slot:
-        """The same place with the tensor that it holds by now. An attribute is taken to be unchanged."""
-        holder = {PARAMETER: self.module._parameters, ATTRIBUTE: {}}.get(self.kind, self.module._buffers)
-        tensor = holder.get(self.key)
-        return self if tensor is None or tensor is self.tensor else self._replace(tensor=tensor)
+        """The same place with the tensor that it holds by now. Unchanged if the place is gone."""
+        if self.kind == ATTRIBUTE:
+            tensor = _get(vars(self.module), (self.key, *self.path))
+        else:
+            tensor = (self.module._parameters if self.kind == PARAMETER else self.module._buffers).get(self.key)
+        return self if not isinstance(tensor, Tensor) or tensor is self.tensor else self._replace(tensor=tensor)
 
     def put(self, tensor: Tensor) -> None:
         """Set the tensor, past any `__setattr__` or swapped `register_parameter`."""
@@ -43,10 +47,23 @@ class Slot(NamedTuple):
             (self.module._parameters if self.kind == PARAMETER else self.module._buffers)[self.key] = tensor
 
 
+def _entries(holder: Any) -> Any:
+    return holder if isinstance(holder, (list, tuple, dict)) else vars(holder)
+
+
+def _get(holder: Any, path: tuple[Any, ...]) -> Any:
+    try:
+        for step in path:
+            holder = _entries(holder)[step]
+    except (LookupError, TypeError):
+        return None
+    return holder
+
+
 def _put(holder: Any, path: tuple[Any, ...], tensor: Tensor) -> Any:
     if not path:
         return tensor
-    entries = holder if isinstance(holder, (list, tuple, dict)) else vars(holder)
+    entries = _entries(holder)
     value = _put(entries[path[0]], path[1:], tensor)
     if not isinstance(entries, tuple):
         entries[path[0]] = value
@@ -61,8 +78,9 @@ def modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     while pending:
         prefix, module = entry = pending.pop()
         yield entry
-        if children := module._modules:
-            pending += [(f"{prefix}{key}.", child) for key, child in children.items() if child is not None][::-1]
+        for key, child in list(module._modules.items())[::-1]:
+            if child is not None:
+                pending.append((f"{prefix}{key}.", child))
 
 
 def slots(model: nn.Module, *, recurse: bool = True, attributes: bool = True) -> list[Slot]:
@@ -78,8 +96,14 @@ def slots(model: nn.Module, *, recurse: bool = True, attributes: bool = True) ->
             if isinstance(tensor, Tensor):
                 kind = NON_PERSISTENT if key in module._non_persistent_buffers_set else BUFFER
                 found.append(new(Slot, (prefix + key, tensor, kind, module, key, ())))
-        for key, value in vars(module).items() if attributes else ():
+        if not attributes:
+            continue
+        # Module.__init__ sets its own attributes first, and `_modules` last.
+        own = islice(vars(module).items(), _TORCH_STATE_COUNT - 1, None)
+        for key, value in own if next(own, ("",))[0] == "_modules" else vars(module).items():
             if key in _TORCH_STATE or type(value) in _SCALARS or id(value) in tensorless:
+                continue
+            if type(value) is tuple and _SCALARS.issuperset(map(type, value)):
                 continue
             held = list(_held(value, (), False, set()))
             if not held:

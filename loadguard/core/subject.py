@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from loadguard.core import guard
-from loadguard.core.holes import find_holes, hole_findings, recipe_of
+from loadguard.core.holes import find_holes, hole_findings, lacks_value, recipe_of
 from loadguard.core.load import Load, note_repairs
 from loadguard.core.repair import deliver, device_finder, fill, mend
 from loadguard.core.slots import ATTRIBUTE, BUFFER, NON_PERSISTENT, SAVED, Slot, slots
@@ -34,7 +34,7 @@ class Subject:
         with plain_torch():
             self.before = slots(model)
             self.ties = Ties(self.before)
-        self.names = dict.fromkeys(slot.name for slot in self.before if slot.kind in SAVED)
+        self.names = {slot.name: (slot.module, slot.key) for slot in self.before if slot.kind in SAVED}
         # Holding the real weights of a model that was built eagerly would double the memory of the load.
         self.before = [slot for slot in self.before if slot.tensor.is_meta or slot.kind not in SAVED]
         self.routes: dict[str, str] = {}  # key -> name, of what has been read so far
@@ -52,21 +52,36 @@ class Subject:
         if self.is_whole:
             return
         with plain_torch():
-            held = slots(self.model)
-            repairs = self.ties.retie(held)
-            held = slots(self.model) if repairs else held
-        for check in self.load.checks:
-            check(self)
-        with plain_torch():
+            repairs = self.retie()
+            for check in self.load.checks:
+                check(self)
+            held = [] if self._has_every_value() else slots(self.model)
             holes = find_holes(self.model, held)
         awaited = [slot for slot in holes if self._is_awaited(slot, before_offload)]
         if len(awaited) < len(holes):
             excused = {id(slot.tensor) for slot in awaited}
-            repairs += self._fill([slot for slot in held if id(slot.tensor) not in excused])
+            filled, left = self._fill([slot for slot in held if id(slot.tensor) not in excused])
+            if left and not self.may_stay_empty:
+                raise LoadError(hole_findings(left, self.where))
+            repairs, awaited = repairs + filled, awaited + left
         note_repairs(self.model, repairs)
         self.is_whole = not awaited
-        if awaited and not before_offload:
+        if (awaited or self.may_stay_empty) and not before_offload:
             guard.arm(self.model, awaited)
+
+    def retie(self) -> list[Finding]:
+        return self.ties.retie([slot.now() for slot in self.ties.members])
+
+    def saved_now(self) -> Iterator[tuple[str, Tensor]]:
+        for name, (module, key) in self.names.items():
+            tensor = module._parameters.get(key)
+            if tensor is not None or (tensor := module._buffers.get(key)) is not None:
+                yield name, tensor
+
+    def _has_every_value(self) -> bool:
+        """The test of a healthy load, which needs no second walk of the model."""
+        unsaved = (slot.now().tensor for slot in self.before if slot.kind not in SAVED)
+        return not any(map(lacks_value, unsaved)) and not any(lacks_value(tensor) for _, tensor in self.saved_now())
 
     def _is_awaited(self, slot: Slot, before_offload: bool) -> bool:
         place = place_of(self.device_map, slot.name)
@@ -76,7 +91,8 @@ class Subject:
             self.may_stay_empty or (before_offload and place == "disk" and slot.tensor.is_meta)
         )
 
-    def _fill(self, held: list[Slot]) -> list[Finding]:
+    def _fill(self, held: list[Slot]) -> tuple[list[Finding], list[Slot]]:
+        """The repairs, and the holes that are left."""
         nearest = device_finder(held)
 
         def device_of(slot: Slot) -> torch.device:
@@ -96,11 +112,10 @@ class Subject:
         # A parameter that its constructor leaves uninitialised has no value to give.
         recipes = [(slot, ref) for slot, ref in recipes if ref.step is not None or slot.kind not in SAVED]
         filled = {slot.name for slot, _ in recipes}
-        if left := [slot for slot in holes if slot.name not in filled]:
-            raise LoadError(hole_findings(left, self.where))
         repairs += mended + (fill(recipes, device_of) if recipes else [])
         with plain_torch():
-            return repairs + self.ties.retie(slots(self.model))
+            repairs += self.ties.retie(slots(self.model))
+        return repairs, [slot for slot in holes if slot.name not in filled]
 
     def _fetch(self, holes: list[Slot], device_of: Callable[[Slot], torch.device]) -> list[Finding]:
         values = self.fetch(slot.name for slot in holes) if self.fetch and holes else {}

@@ -61,7 +61,7 @@ def like(template: Tensor, data: Tensor) -> Tensor:
         result = Tensor._make_subclass(kind, data, wants_grad) if ordinary else nn.Parameter(data, wants_grad)
     else:
         result = data.requires_grad_() if wants_grad and template.is_leaf else data
-    if type(result) is type(template) and storage_of(result) is not None:
+    if vars(template) and type(result) is type(template) and storage_of(result) is not None:
         vars(result).update(vars(template))
     return result
 

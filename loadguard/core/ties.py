@@ -23,6 +23,7 @@ class Ties:
             sharing.setdefault(id(slot.tensor if storage is None else storage), []).append(slot)
         self.groups: list[dict[str, tuple[Tensor, Any]]] = []  # the saved names of one tensor -> object, storage
         self.views: list[_View] = []
+        self.members: list[Slot] = []
         for group in sharing.values():
             if len(group) > 1:
                 self._note(group)
@@ -33,16 +34,15 @@ class Ties:
         for slot in saved:
             layout = None if storage_of(slot.tensor) is None else layout_of(slot.tensor)
             by_layout.setdefault(layout, {})[slot.name] = (slot.tensor, storage_of(slot.tensor))
-        self.groups += [names for names in by_layout.values() if len(names) > 1]
+        groups = [names for names in by_layout.values() if len(names) > 1]
+        self.groups += groups
+        self.members += [slot for slot in saved if any(slot.name in names for names in groups)]
         for slot in group:
             if saved and slot.kind not in SAVED:
                 owner = next((other for other in saved if other.tensor is slot.tensor), saved[0])
                 if owner.tensor is slot.tensor or lacks_value(slot.tensor):
                     self.views.append(_View(slot, owner))
-
-    def partners(self) -> dict[str, list[str]]:
-        """Each tied name -> all the names of its tensor."""
-        return {name: list(group) for group in self.groups for name in group}
+                    self.members += (slot, owner)
 
     def retie(self, held: list[Slot]) -> list[Finding]:
         """Join what was one tensor, except two saved values that differ."""

@@ -12,7 +12,7 @@ from loadguard.patches._transformers import levels
 
 
 def fit_keys(subject: Subject, state: Any) -> Any:
-    """Rename, in place, the keys of one file or state dict that need it."""
+    """Fit the keys of one file or state dict to the model, in place."""
     routes = subject.routes
     if strays := [key for key in state if key not in subject.names and key not in routes]:
         taken = {*routes.values(), *(key for key in state if key in subject.names)}
@@ -22,6 +22,11 @@ def fit_keys(subject: Subject, state: Any) -> Any:
     routes.update({key: key for key in state if key in subject.names})
     for key in [key for key in state if routes.get(key, key) != key]:
         state[routes[key]] = state.pop(key)
+    # Loaders count a tied name without a key as missing. A later shard may still bring a value of its own.
+    for group in subject.ties.groups:
+        if source := next((name for name in group if name in state), None):
+            delivered = set(routes.values())
+            state.update({name: state[source] for name in group if name not in delivered})
     return state
 
 

@@ -29,6 +29,6 @@ def load_checkpoint_in_model(wrapped: Function, _: None, args: Args, kwargs: Kwa
 
 
 def _has_nowhere_to_go(model: nn.Module) -> bool:
-    """With no map and no real tensor to go by, torch asks the process group for a device, and fails if there is none."""
+    """With no map and no real tensor, torch asks the process group for a device, and fails if there is none."""
     has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
     return not has_group and all(slot.tensor.is_meta for slot in slots(model, attributes=False) if slot.kind in SAVED)

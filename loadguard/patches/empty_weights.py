@@ -70,8 +70,8 @@ def _parameters_on(device: torch.device, is_paused: Callable[[], bool]) -> Itera
 
 def _move(param: Any, device: torch.device) -> Any:
     if type(param) is nn.Parameter and device.type == "meta" and storage_of(param) is not None:
-        keep_value = param.nbytes <= _KEPT_VALUE_BYTES and load.current() is None
-        return like(param, stand_in(param.detach(), keep_value=keep_value))
+        is_kept = load.current() is None and param.nbytes <= _KEPT_VALUE_BYTES
+        return like(param, stand_in(param.detach()) if is_kept else torch.empty_like(param, device=device))
     # Subclasses, such as those of bitsandbytes, take their attributes as arguments.
     options = {**vars(param), "requires_grad": param.requires_grad}
     flags = {key: options.pop(key) for key in ("_is_hf_initialized", "_is_param") if key in options}

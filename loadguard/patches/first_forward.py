@@ -36,9 +36,10 @@ def register_buffer(original: Function, switch: Any) -> Function:
 
 
 def _watch_if_meta(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
+    if load.current() is not None:  # a library's loader is checked as a whole when it ends
+        return
     with unobserved():
-        # A library's loader is checked as a whole when it ends.
-        if tensor.is_meta and guard.enabled and load.current() is None:
+        if tensor.is_meta and guard.enabled:
             guard.watch(module, name, tensor)
 
 

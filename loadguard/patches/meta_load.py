@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from loadguard.core import guard, load
+from loadguard.core.assign import assign_all, is_torchs_own
 from loadguard.core.holes import lacks_value, offloaded_modules
 from loadguard.core.repair import blank, mend
 from loadguard.core.slots import ATTRIBUTE, NON_PERSISTENT, PARAMETER, SAVED, Slot, slots
@@ -20,9 +21,9 @@ from loadguard.report import Finding, LoadError
 
 def load_state_dict(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
     running = load.current()
-    call = named(wrapped, args, kwargs)
+    call = {} if running is not None and running.is_reading else named(wrapped, args, kwargs)
     state = call.get("state_dict")
-    if (running is not None and running.is_reading) or not isinstance(state, Mapping):
+    if not isinstance(state, Mapping):
         return wrapped(*args, **kwargs)
     with plain_torch():
         held = slots(model)
@@ -35,16 +36,16 @@ def load_state_dict(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwa
                 _make_room(held, on_meta, state, call.get("strict", True))
     had_holes = any(slot.kind != ATTRIBUTE for slot in holes)
     needs_care = bool(holes or (call.get("assign") and (ties.groups or ties.views)))
+    assigned = assign_all(model, held, state) if on_meta and call.get("assign") and is_torchs_own(wrapped) else None
     del held, holes, on_meta  # torch frees each tensor as it assigns the next
-    result = wrapped(*args, **kwargs)
+    result = nn.modules.module._IncompatibleKeys([], []) if assigned else wrapped(*args, **kwargs)
     if needs_care:
-        _make_whole(model, ties, had_holes)
+        _make_whole(model, assigned or slots(model), ties, had_holes)
     return result
 
 
-def _make_whole(model: nn.Module, ties: Ties, had_holes: bool) -> None:
+def _make_whole(model: nn.Module, held: list[Slot], ties: Ties, had_holes: bool) -> None:
     with plain_torch():
-        held = slots(model)
         repairs = ties.retie(held)
         mended, holes = mend(model, slots(model) if repairs else held, draw=(NON_PERSISTENT, ATTRIBUTE))
         # A model that was built eagerly may hold a meta tensor on purpose.
@@ -57,7 +58,7 @@ def _is_real(value: object) -> bool:
 
 
 def _refuse_offloaded(model: nn.Module, on_meta: list[Slot], state: Mapping[str, Any]) -> None:
-    offloaded = offloaded_modules(model)
+    offloaded = offloaded_modules(model) if any("_hf_hook" in vars(slot.module) for slot in on_meta) else ()
     if names := [slot.name for slot in on_meta if id(slot.module) in offloaded and _is_real(state.get(slot.name))]:
         cause = "offloaded and on the meta device, so the next forward would bring the old values back"
         remedy = "Load the weights before the model is offloaded, or remove its hooks first."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -15,7 +16,7 @@ from loadguard.core import load, swaps
 from loadguard.core.damage import safetensors_header
 from loadguard.core.keys import require_match, rerouted, route
 from loadguard.core.repair import blank
-from loadguard.core.slots import SAVED, slots
+from loadguard.core.slots import SAVED, Slot
 from loadguard.core.tensors import CPU
 from loadguard.patches import _transformers
 from loadguard.patches._calls import Args, Function, Kwargs, named
@@ -47,7 +48,7 @@ class _Settled(str):
 
 def load_pretrained_model(wrapped: Function, cls: Any, args: Args, kwargs: Kwargs) -> Any:
     running = load.current()
-    if running is None or running.routes is not None:
+    if running is None or not running.is_reading or running.routes is not None:
         return wrapped(*args, **kwargs)
     call = named(wrapped, args, kwargs)
     return _load(running, wrapped, call, _keys_of(call), call["model"])
@@ -78,7 +79,7 @@ def _stock_renaming(model: Any, call: Kwargs) -> Callable[[str], str]:
                 break
         return key
 
-    return rename
+    return functools.cache(rename)
 
 
 def _fix_before_4_48(key: str) -> str:
@@ -87,7 +88,7 @@ def _fix_before_4_48(key: str) -> str:
 
 def _drops_weight_norm(call: Kwargs) -> bool:
     """Before 4.45 only a hook of torch's renames `weight_g`, and the loader for meta models does not run hooks."""
-    return bool(call.get("low_cpu_mem_usage")) and within(sys.modules["transformers"].__version__, "<4.45")
+    return bool(call.get("low_cpu_mem_usage")) and within(_version(), "<4.45")
 
 
 def _stock_routes(renamed: Mapping[str, str], names: Mapping[str, Any], model: Any) -> dict[str, str]:
@@ -101,32 +102,46 @@ def _stock_routes(renamed: Mapping[str, str], names: Mapping[str, Any], model: A
 
 
 def _load(running: load.Load, wrapped: Function, call: Kwargs, keys: list[str], model: Any) -> Any:
-    held = [slot for slot in slots(model, attributes=False) if slot.kind in SAVED]
-    names = {slot.name: slot for slot in held}
+    subject = running.subjects[0]
+    names = subject.names
     rename = _stock_renaming(model, call)
     stock = _stock_routes({key: rename(key) for key in keys}, names, model)
     if _drops_weight_norm(call):
         stock = {key: name for key, name in stock.items() if not key.endswith(("weight_g", "weight_v"))}
     routes = route(keys, names, rename, model.base_model_prefix, lambda: _transformers.levels(model))
     changed = {key: name for key, name in routes.items() if stock.get(key) != name}
-    # The newer loader drops a base model's tensor along with the head's key of the same name.
-    is_right = not changed and ("loaded_keys" in call or all(key in routes or key not in names for key in keys))
+    is_right = not changed and not _trips_over([key for key in keys if key not in routes], names, call)
     running.routes = stock if is_right else routes
     require_match(keys, names, running.routes, running.where(model))
-    _give_scalars_memory(held, set(running.routes.values()))
-    del held, names
+    _give_scalars_memory([slot for slot in subject.before if slot.kind in SAVED], set(running.routes.values()))
     if is_right:
         return wrapped(**call)
     load.note_repairs(model, rerouted(changed))
     return _load_settled(wrapped, call, keys, routes, model)
 
 
-def _give_scalars_memory(held: list[Any], loaded: set[str]) -> None:
+def _trips_over(unused: list[str], names: Mapping[str, Any], call: Kwargs) -> bool:
+    """Whether the loader would mishandle the keys that have no tensor."""
+    # It drops a base model's tensor along with the head's key of the same name, and looks each key up in a disk map.
+    shadows = "loaded_keys" not in call and any(key in names for key in unused)
+    return shadows or bool(unused and _looks_up_every_key(call))
+
+
+def _looks_up_every_key(call: Kwargs) -> bool:
+    device_map = call.get("device_map") or {}
+    return "disk" in device_map.values() and "" not in device_map and within(_version(), "<4.57")
+
+
+def _version() -> str:
+    return str(sys.modules["transformers"].__version__)
+
+
+def _give_scalars_memory(on_meta: list[Slot], loaded: set[str]) -> None:
     """Up to 4.50 the loader cannot allocate a tensor with no dimensions."""
-    awaits = _transformers.awaits_broadcast()
-    supplied = {id(slot.tensor) for slot in held if slot.name in loaded and not awaits}
-    for slot in held:
-        if slot.tensor.is_meta and slot.tensor.dim() == 0 and id(slot.tensor) not in supplied:
+    scalars = [slot for slot in on_meta if slot.tensor.dim() == 0]
+    supplied = {id(slot.tensor) for slot in scalars if slot.name in loaded and not _transformers.awaits_broadcast()}
+    for slot in scalars:
+        if id(slot.tensor) not in supplied:
             slot.put(blank(slot.tensor, CPU))
 
 
@@ -146,6 +161,8 @@ def _load_settled(wrapped: Function, call: Kwargs, keys: list[str], routes: dict
         return {settled(key): value for key, value in state.items()}
 
     call = dict(call)
+    if _looks_up_every_key(call):
+        call["device_map"] = {**{targets[key]: "cpu" for key in keys if key not in routes}, **call["device_map"]}
     if call["state_dict"] is not None:
         call["state_dict"] = settle_all(call["state_dict"])
     if not renames_itself:

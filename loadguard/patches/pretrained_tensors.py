@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from loadguard.core import canary, load
+from loadguard.core.assign import assign_one
 from loadguard.core.log import Ref, ref_of, version_of
 from loadguard.core.repair import device_finder, fill
 from loadguard.core.shield import shielded
@@ -70,9 +71,18 @@ def load_4(wrapped: Function, _: type, args: Args, kwargs: Kwargs) -> Any:
         if not subject.has_marked_missing and running.routes is not None:  # _fast_init=False initialises nothing
             loaded = set(running.routes.values())
             _mark_missing(subject, [slot for slot in subject.before if slot.name not in loaded])
-        if subject.ties.groups:  # before tie_weights() copies a meta embedding over a loaded head
-            subject.ties.retie(slots(model))
+        subject.retie()  # before tie_weights() copies a meta embedding over a loaded head
     return result
+
+
+def set_tensor_4(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
+    """transformers makes a whole `load_state_dict` call for each tensor. Saving that pays for our checks."""
+    running = load.current()
+    if running is not None and running.is_reading and len(args) == 3 and args[0] is running.subjects[0].model:
+        place = running.subjects[0].names.get(args[1])
+        if place is not None and assign_one(*place, args[2]):
+            return None
+    return wrapped(*args, **kwargs)
 
 
 def _builder(model: Any) -> Any:
@@ -100,9 +110,9 @@ def _fetch(running: load.Load, call: Kwargs, names: Iterable[str]) -> dict[str, 
 def _mark_missing(subject: _Model, candidates: list[Slot]) -> None:
     """Mark the memory that transformers has given to tensors that the checkpoint lacks."""
     subject.has_marked_missing = True
-    for slot in () if subject.may_stay_empty else candidates:
-        tensor = slot.now().tensor
-        if slot.kind in SAVED and not tensor.is_meta and type(tensor) in (Tensor, nn.Parameter):
+    names = {slot.name for slot in candidates}
+    for name, tensor in () if subject.may_stay_empty else subject.saved_now():
+        if not tensor.is_meta and name in names and type(tensor) in (Tensor, nn.Parameter):
             canary.plant(tensor)
 
 
@@ -137,7 +147,9 @@ def load_5(wrapped: Function, _: type, args: Args, kwargs: Kwargs) -> Any:
     if made_by_hand:
         with plain_torch():
             names = {name for group in made_by_hand for name in group}
-            load.note_repairs(model, subject.ties.retie([slot for slot in slots(model) if slot.name in names]))
+            load.note_repairs(
+                model, subject.ties.retie([slot.now() for slot in subject.ties.members if slot.name in names])
+            )
         missing -= names
     return result
 

@@ -36,6 +36,9 @@ OVERWRITES = {
 
 @pytest.mark.parametrize("overwrite", OVERWRITES)
 def test_init_weights_leaves_loaded_tensors_alone(tmp_path, overwrite):
+    if overwrite == "set data" and not IS_5:
+        pytest.skip("transformers 4 initialises before it loads, and this fails loudly on meta")
+
     class Model(Base):
         def __init__(self, config):
             super().__init__(config)

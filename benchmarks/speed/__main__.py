@@ -1,0 +1,142 @@
+"""Runs each group's jobs in turn and prints guarded / other for time and peak memory."""
+
+import argparse
+import importlib.util
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SECONDS_OF_LATER_LOADS = 1.5
+
+
+def measure(job, arguments, guarded):
+    spec = json.dumps([job, arguments, guarded, SECONDS_OF_LATER_LOADS])
+    done = subprocess.run([sys.executable, "-m", "benchmarks.speed.jobs", spec], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def compare(title, ours, others, rounds):
+    """`ours` is a guarded job, and `others` maps a label to an unguarded one."""
+    jobs = {"guarded": (*ours, True), **{label: (*job, False) for label, job in others.items()}}
+    runs = [{label: measure(*job) for label, job in jobs.items()} for _ in range(rounds)]
+    best = {label: {key: min(run[label][key] for run in runs) for key in runs[0][label]} for label in jobs}
+    guarded = best.pop("guarded")
+    for label, other in best.items():
+        ratios = "  ".join(f"{key} {guarded[key] / other[key]:.3f}" for key in guarded)
+        absolute = f"{guarded['later'] * 1e3:.1f} / {other['later'] * 1e3:.1f} ms"
+        print(
+            f"{title:24} / {label:30} {ratios}  ({absolute}, {guarded['peak']:.0f} / {other['peak']:.0f} MB)",
+            flush=True,
+        )
+    return guarded, best
+
+
+def meta_load(folder, rounds):
+    import open_clip
+    from safetensors.torch import save_file
+
+    for name in ("ViT-B-16", "ViT-L-14"):
+        file = str(folder / f"{name}.safetensors")
+        save_file(open_clip.create_model(name).state_dict(), file)
+        labels = {
+            "init_empty_weights + assign": "empty weights",
+            "load_checkpoint_and_dispatch": "dispatch",
+            "open_clip's own loader": "own",
+            "stock meta recipe (wrong)": "meta",
+        }
+        others = {label: ("open_clip_recipe", [recipe, name, file]) for label, recipe in labels.items()}
+        compare(name, ("open_clip_recipe", ["meta", name, file]), others, rounds)
+
+
+def from_pretrained(folder, rounds):
+    import transformers
+
+    from loadguard.reproductions import tiny
+
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    llama = transformers.LlamaConfig(num_hidden_layers=30, tie_word_embeddings=True, **sizes)
+    builds = {
+        "tiny CLIP": tiny.clip,
+        "CLIP ViT-B/32": lambda: transformers.CLIPModel(transformers.CLIPConfig()),
+        "BERT base": lambda: transformers.BertModel(transformers.BertConfig()),
+        "Llama, 30 layers, tied": lambda: transformers.LlamaForCausalLM(llama),
+        "tiny SD pipeline": tiny.stable_diffusion,
+    }
+    for index, (title, build) in enumerate(builds.items()):
+        model = build()
+        model.save_pretrained(folder / str(index))
+        job = (
+            "from_pretrained",
+            [type(model).__module__.partition(".")[0], type(model).__name__, str(folder / str(index))],
+        )
+        compare(title, job, {"stock from_pretrained": job}, rounds)
+
+
+def eager(folder, rounds):
+    for job in ("forward", "construction"):
+        compare(job, (job, []), {"stock": (job, [])}, rounds)
+
+
+def scaling(folder, rounds):
+    times = {}
+    for tensors in (5_000, 50_000):
+        job = "experts", [tensors]
+        times[tensors] = compare(f"{tensors} tensors", job, {"stock meta recipe": job}, rounds)[0]["later"]
+    print(f"10 times the tensors take {times[50_000] / times[5_000]:.1f} times as long")
+
+
+def threads(folder, rounds):
+    subprocess.run([sys.executable, "-m", "benchmarks.speed.threads", str(folder), str(rounds)], check=True)
+
+
+def startup(folder, rounds):
+    def seconds(code):
+        timed = f"import time; start = time.perf_counter(); {code}; print(time.perf_counter() - start)"
+        return float(subprocess.check_output([sys.executable, "-X", f"pycache_prefix={folder}", "-E", "-c", timed]))
+
+    pairs = [(seconds("import loadguard; loadguard.install()"), seconds("import wrapt")) for _ in range(10 * rounds)]
+    print(f"import and install / import wrapt: {statistics.median(ours / theirs for ours, theirs in pairs):.2f}")
+
+
+def commands(folder, rounds):
+    subprocess.run([sys.executable, "-m", "benchmarks.commands"], check=True)
+
+
+def check_onnx(folder, rounds):
+    subprocess.run([sys.executable, "-m", "benchmarks.check_onnx"], check=True)
+
+
+GROUPS = {
+    "startup": (startup, []),
+    "meta-load": (meta_load, ["open_clip", "accelerate"]),
+    "from-pretrained": (from_pretrained, ["transformers", "diffusers"]),
+    "eager": (eager, ["torch"]),
+    "scaling": (scaling, ["torch"]),
+    "threads": (threads, ["transformers", "diffusers"]),
+    "commands": (commands, ["transformers"]),
+    "check-onnx": (check_onnx, ["transformers", "onnxruntime"]),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)}; all by default")
+    parser.add_argument("--rounds", type=int, default=3, help="processes per job; the best of each figure counts")
+    options = parser.parse_args()
+    if unknown := set(options.groups) - set(GROUPS):
+        parser.error(f"no such group: {', '.join(sorted(unknown))}")
+    for name in options.groups or GROUPS:
+        group, needs = GROUPS[name]
+        absent = [module for module in needs if importlib.util.find_spec(module) is None]
+        print(f"\n{name}" + (f": skipped, needs {', '.join(absent)}" if absent else ""), flush=True)
+        if not absent:
+            with tempfile.TemporaryDirectory() as folder:
+                group(Path(folder), options.rounds)
+
+
+main()

@@ -1,0 +1,116 @@
+"""What is timed. A job does its imports and set-up, and returns the function to time."""
+
+import gc
+import json
+import resource
+import sys
+import time
+import warnings
+
+import torch
+from torch import nn
+
+import loadguard
+
+
+def open_clip_recipe(recipe, name, file):
+    import accelerate
+    import open_clip
+    from safetensors.torch import load_file
+
+    def build():
+        return open_clip.CLIP(**config)
+
+    config = open_clip.get_model_config(name)
+
+    def assign(context):
+        with context:
+            model = build()
+        model.load_state_dict(load_file(file), assign=True)
+        return model
+
+    def dispatch():
+        with accelerate.init_empty_weights():
+            model = build()
+        return accelerate.load_checkpoint_and_dispatch(model, file, device_map={"": "cpu"})
+
+    return {
+        "meta": lambda: assign(torch.device("meta")),
+        "empty weights": lambda: assign(accelerate.init_empty_weights()),
+        "dispatch": dispatch,
+        "own": lambda: open_clip.create_model(name, pretrained=file),
+    }[recipe]
+
+
+def from_pretrained(library, class_name, folder):
+    module = __import__(library)
+    module.utils.logging.disable_progress_bar()
+    model_class = getattr(module, class_name)
+    if library == "diffusers":  # or the first load would be mostly imports
+        from diffusers.pipelines.stable_diffusion import safety_checker  # noqa: F401
+    return lambda: model_class.from_pretrained(folder)
+
+
+def encoder():
+    return nn.Sequential(*(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(12)))
+
+
+def construction():
+    return encoder
+
+
+def forward():
+    state = encoder().state_dict()
+    if set(loadguard.status().values()) == {"skipped"}:
+        model = encoder()
+    else:
+        with torch.device("meta"):
+            model = encoder()
+    model.load_state_dict(state, assign=True)
+    inputs = torch.ones(1, 4, 64)
+    return lambda: [model(inputs).shape for _ in range(20)]
+
+
+def experts(tensors):
+    def build():
+        layers = (nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(tensors // 50)) for _ in range(50))
+        return nn.ModuleList(layers)
+
+    state = build().state_dict()
+
+    def load():
+        with torch.device("meta"):
+            model = build()
+        model.load_state_dict(state, assign=True)
+        return model
+
+    return load
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def main():
+    job, arguments, guarded, seconds = json.loads(sys.argv[1])
+    warnings.simplefilter("ignore")
+    if guarded:
+        loadguard.install(strict=True)
+    run = globals()[job](*arguments)
+    times, peak, deadline = [], 0, time.perf_counter() + seconds
+    while len(times) < 2 or time.perf_counter() < deadline:
+        gc.collect()
+        gc.freeze()  # or a collection of the libraries' own objects lands in one run and not in another
+        start = time.perf_counter()
+        result = run()
+        times.append(time.perf_counter() - start)
+        if not peak:  # mapped weights count once they have been read
+            parts = getattr(result, "components", {"": result}).values()
+            [weight.sum() for part in parts if isinstance(part, nn.Module) for weight in part.parameters()]
+            peak = peak_megabytes()
+        result = parts = None
+    print(json.dumps({"first": times[0], "later": min(times[1:]), "peak": peak}))
+
+
+if __name__ == "__main__":
+    main()
