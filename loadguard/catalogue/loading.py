@@ -275,7 +275,7 @@ PATCHES = (
     ),
     Patch(
         "meta-init-weights",
-        "A model that is built on meta never gets the buffer values that its `_init_weights` sets.",
+        "A model that is built on meta lacks the buffer values that its `_init_weights` sets, and on 5.0 its ties.",
         {"transformers": ">=5"},
         (Target(_TRANSFORMERS, "PreTrainedModel.init_weights", "init_weights"),),
         needs=("to-empty", "meta-load"),

@@ -22,27 +22,40 @@ _ADDRESSABLE = ("cpu", "cuda", "mps", "xpu")
 def plant(tensor: Tensor, recipe: Ref | None = None) -> None:
     """Mark a real tensor as unfilled. `recipe` is what its constructor would have put there."""
     for part, storage in storages_of(tensor):
-        size, nbytes = part.element_size(), part.nbytes
-        # Any single byte is a valid small integer.
-        if storage.device.type not in _ADDRESSABLE or nbytes < (1 if part.dtype == torch.bool else 2):
-            continue
-        start = part.storage_offset() * size
-        if part.is_contiguous():
-            width, end = min(nbytes, len(_MARKER)), start + nbytes
-        else:
-            last = sum((length - 1) * stride for length, stride in zip(part.shape, part.stride(), strict=True))
-            width, end = min(size, len(_MARKER)), start + (last + 1) * size
-        offsets = (start, end - width) if end - start >= 2 * width else (start,)
-        if end > storage.nbytes():  # FSDP frees the storage of a parameter that it is not using
-            continue
+        offsets, width = _ends(part, storage)
         for offset in offsets:
             _write(storage, offset, _MARKER[:width])
-        storage._loadguard_canary = (offsets, width, recipe)
+        if offsets:
+            storage._loadguard_canary = (offsets, width, recipe)
+
+
+def _ends(part: Tensor, storage: Any) -> tuple[tuple[int, ...], int]:
+    """The offsets at which a tensor's markers go, if it can have any, and their width."""
+    size, nbytes = part.element_size(), part.nbytes
+    # Any single byte is a valid small integer.
+    if storage.device.type not in _ADDRESSABLE or nbytes < (1 if part.dtype == torch.bool else 2):
+        return (), 0
+    start = part.storage_offset() * size
+    if part.is_contiguous():
+        width, end = min(nbytes, len(_MARKER)), start + nbytes
+    else:
+        last = sum((length - 1) * stride for length, stride in zip(part.shape, part.stride(), strict=True))
+        width, end = min(size, len(_MARKER)), start + (last + 1) * size
+    if end > storage.nbytes():  # FSDP frees the storage of a parameter that it is not using
+        return (), 0
+    return (start, end - width) if end - start >= 2 * width else (start,), width
 
 
 def is_unfilled(tensor: Tensor) -> bool:
-    storage = storage_of(tensor)
-    return _is_intact(storage) if storage is not None else any(_is_intact(part) for _, part in storages_of(tensor))
+    if (storage := storage_of(tensor)) is not None:
+        return _is_intact(storage)
+    return any(_is_intact(storage) or _has_copied_marker(part, storage) for part, storage in storages_of(tensor))
+
+
+def _has_copied_marker(part: Tensor, storage: Any) -> bool:
+    """FSDP moves a short shard into padded memory, which has the marker's bytes but not our note of them."""
+    offsets, width = _ends(part, storage) if part.is_floating_point() else ((), 0)
+    return any(_read(storage, at, width) == _MARKER[:width] for at in offsets)
 
 
 def recipe_of(tensor: Tensor) -> Ref | None:

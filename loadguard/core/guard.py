@@ -17,6 +17,7 @@ from loadguard.core.tensors import plain_torch, storage_of, storages_of, under_m
 from loadguard.report import LoadError, log_repairs
 
 enabled: object = False  # the switch of the patch, which its hooks outlive
+_COMPILER_PASSES_MODULES = bool(torch.__version__ >= "2.11")
 
 
 class _Lease:
@@ -61,12 +62,13 @@ def pass_on(old: Tensor, new: Tensor) -> None:
 
 
 def arm(model: nn.Module, holes: list[Slot]) -> None:
-    """Guard `model` and each module that holds one of `holes`, and no other module in it."""
+    """Guard `model` and each module that holds or gathers one of `holes`, and no other module in it."""
     for _, module in modules(model):
         if module._forward_pre_hooks:
             _disarm(module)
     if not (holes and enabled):
         return
+    _precede_gathering(model, [slot for slot in holes if storage_of(slot.tensor) is None and not slot.tensor.is_meta])
     whole_model = _Lease(model, None)
     for slot in holes:
         for _, storage in storages_of(slot.tensor):
@@ -74,6 +76,17 @@ def arm(model: nn.Module, holes: list[Slot]) -> None:
             storage._loadguard_leases = tuple(lease for lease in leases if id(lease) in lease.hooks)
         _hand_to(slot.tensor, whole_model)
     watch_each(holes)
+
+
+def _precede_gathering(model: nn.Module, shards: list[Slot]) -> None:
+    """Check unfilled shards ahead of the hooks that swap them for gathered copies, and so before any collective."""
+    for prefix, module in modules(model) if shards else ():
+        if module._forward_pre_hooks:
+            lease = _Lease(module, None)
+            lease.hooks.move_to_end(id(lease), last=False)
+            for slot in shards:
+                if slot.name.startswith(prefix):
+                    _hand_to(slot.tensor, lease)
 
 
 def _disarm(module: nn.Module) -> None:
@@ -91,7 +104,8 @@ def release_if_whole(model: nn.Module) -> None:
 
 def check_first_forward(module: nn.Module, args: Any) -> None:
     if torch.compiler.is_compiling():
-        _check_while_compiling(module)
+        if _COMPILER_PASSES_MODULES:
+            _check_while_compiling(module)
     elif check_first_forward in module._forward_pre_hooks.values():
         _check(module)
 

@@ -30,13 +30,15 @@ _INSPECTIONS = frozenset(
     | {"untyped_storage", "storage_offset", "element_size", "requires_grad_", "detach", "_set_grad_enabled"}
     | {"is_inference", "is_conj", "__deepcopy__", "__hash__", "_parse_to", "device"}
 )
+# Old torch does not show `tensor[indices]` to a mode, only the `new_empty` of its meta kernel, which is not its value.
+_META_KERNELS = frozenset({"torch._meta_registrations", "torch._refs", "torch._prims", "torch._decomp.decompositions"})
 _handlers: dict[Any, Callable[..., Any]] = {}
 
 
 def observe(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run one torch call, and log it if it concerns a meta tensor."""
     handler = _handlers.get(func) or _handlers.setdefault(func, _handler_for(func))
-    if handler is _inspection:
+    if handler is _inspection or sys._getframe(2).f_globals.get("__name__") in _META_KERNELS:
         return run(mode, func, types, args, kwargs)
     return handler(run, mode, func, types, args, kwargs)
 

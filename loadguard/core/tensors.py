@@ -67,7 +67,10 @@ def like(template: Tensor, data: Tensor) -> Tensor:
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:
-    """Whether two ordinary tensors are interchangeable. Reads them only if they do not share their data."""
+    """Whether two tensors are interchangeable. Reads them only if they do not share their data."""
+    if type(a) is type(b) and hasattr(a, "placements"):  # comparing whole DTensors would be a collective call
+        split_alike = (a.device_mesh, a.placements, a.shape) == (b.device_mesh, b.placements, b.shape)
+        return split_alike and same_values(a.to_local(), b.to_local())
     storage, other = storage_of(a), storage_of(b)
     if storage is None or other is None or (a.dtype, a.shape, a.device) != (b.dtype, b.shape, b.device):
         return False

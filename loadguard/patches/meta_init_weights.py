@@ -22,10 +22,20 @@ _done: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 def init_weights(wrapped: Function, model: Any, args: Args, kwargs: Kwargs) -> Any:
     # from_pretrained runs `_init_weights` itself, after it has read the checkpoint.
-    if load.current() is None and under_meta():
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            _initialize(model, model)
-    return wrapped(*args, **kwargs)
+    if load.current() is not None or not under_meta():
+        return wrapped(*args, **kwargs)
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        _initialize(model, model)
+    result = wrapped(*args, **kwargs)
+    if _lacks_ties(model):  # 5.0 leaves out the tying as well
+        model.tie_weights(recompute_mapping=False)
+    return result
+
+
+def _lacks_ties(model: Any) -> bool:
+    declared = getattr(model, "all_tied_weights_keys", None) or {}
+    weights = dict(model.named_parameters(remove_duplicate=False)) if declared else {}
+    return any(weights.get(target) is not weights.get(source) for target, source in declared.items())
 
 
 def _initialize(owner: Any, module: nn.Module) -> bool:

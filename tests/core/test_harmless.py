@@ -115,8 +115,10 @@ def growth(action):
         tracemalloc.stop()
 
 
-def test_a_thousand_builds_on_meta_leave_nothing():
-    assert growth(on_meta) < 50_000
+def test_a_thousand_builds_on_meta_leave_nothing(stock):
+    with stock():
+        torchs_own = growth(on_meta)
+    assert growth(on_meta) < torchs_own + 50_000
 
 
 def test_a_thousand_forward_passes_on_meta_leave_nothing():

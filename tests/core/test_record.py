@@ -83,6 +83,9 @@ OPERATIONS = {
     "tolist": lambda a, b, n: torch.tensor(a.tolist()),
     "write through numpy": lambda a, b, n: through_numpy(a.float() + 1),
 }
+HIDES_INDEXING = torch.__version__ < "2.4"
+if HIDES_INDEXING:
+    del OPERATIONS["index"]
 PROGRAMS = st.lists(st.tuples(st.sampled_from(sorted(OPERATIONS)), *[st.integers(0, 3)] * 3), min_size=1, max_size=10)
 
 
@@ -217,6 +220,14 @@ def test_a_large_random_weight_is_not_drawn_to_answer_a_read():
 def test_a_constructors_own_mistake_keeps_its_error():
     with torch.device("meta"), pytest.raises(RuntimeError, match=r"must match|broadcast"):
         torch.ones(3) + torch.ones(4)
+
+
+def test_indexing_is_exact_or_where_torch_hides_it_refused():
+    model, eager = loaded(lambda: torch.arange(4.0)[torch.tensor([2, 0])])
+    if HIDES_INDEXING:
+        assert [finding.name for finding in loadguard.audit(model).findings] == ["value"]
+    else:
+        require_same(model, eager)
 
 
 def test_a_write_that_was_not_recorded_is_refused():
