@@ -62,10 +62,12 @@ class HollowWeights(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if func.is_view:
+        if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         name, operands = func.overloadpacket.__name__, _tensors((args, kwargs))
         in_place = name.endswith("_") and not name.startswith("__")
+        if name == "zero_" and is_hollow(args[0]):  # a weight that starts at zero
+            return args[0]
         if name in _OVERWRITES and args[0].nbytes == args[0].untyped_storage().nbytes():
             vars(args[0].untyped_storage()).clear()
         if name.startswith("new_") or name.endswith("_like"):  # these read only the shape

@@ -1,7 +1,9 @@
 """Running a function in a fork of this process, within limits of time and memory."""
 
+import contextlib
 import gc
 import multiprocessing
+import sys
 import tempfile
 
 import psutil
@@ -16,7 +18,8 @@ class Stopped(Exception):
 def _serve(pipe, folder, function, args):
     gc.disable()  # a collection would touch, and so copy, every page of the parent
     tempfile.tempdir = folder  # the parent removes it, also after a kill
-    pipe.send(function(*args))
+    with contextlib.redirect_stdout(sys.stderr):  # stdout is for the report
+        pipe.send(function(*args))
 
 
 def in_fork(function, *args, cpu_seconds, resident_bytes):

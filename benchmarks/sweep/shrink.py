@@ -4,7 +4,7 @@ import copy
 import re
 
 _LAYERS = re.compile(r"(.*_)?(layers|n_layer|depth|num_blocks)")
-_EXPERTS = re.compile(r"(.*_)?(num|n)_(local_|routed_)?experts")
+_EXPERTS = re.compile(r"(.*_)?(num|n)_(local_|routed_)?experts(_per_tok)?")
 _HEADS = re.compile(r"(.*_)?(heads|n_head)")
 _VOCABULARY = re.compile(r".*vocab_size.*")
 _WIDTHS = re.compile(r".*(hidden_size|intermediate_size|_dim|d_model|n_embd|d_ff|d_inner|d_kv|_rank|_width).*")

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import tempfile
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from benchmarks.sweep import shrink
 # The first of these that an architecture has is the class that people load, and the one with tied weights.
 _HEADS = (
     *("IMAGE_TEXT_TO_TEXT", "VISION_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM"),
-    *("OBJECT_DETECTION", "IMAGE_CLASSIFICATION", "CTC"),
+    *("OBJECT_DETECTION", "IMAGE_CLASSIFICATION"),
 )
 
 
@@ -42,7 +43,9 @@ def _transformers_builder(heads, name, steps):
     model_class = getattr(transformers, _transformers_classes(heads)[name])
     config = shrink.changed_config(transformers.AutoConfig.for_model(name), steps)
     if heads and steps:
-        type(config).from_dict(config.to_dict())  # raises if the changed config could not be read back
+        with tempfile.TemporaryDirectory() as folder:  # raises unless the changed config can be saved and read back
+            config.save_pretrained(folder)
+            type(config).from_pretrained(folder)
     return lambda: model_class(copy.deepcopy(config))
 
 

@@ -48,18 +48,22 @@ def _eager(suite, name, steps):
         size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
         if size > _MOST_SAVED_BYTES:
             raise TooLarge(f"{size >> 20} MB after shrinking")
-    _train(model, fill_hollow=suite.is_saved)
+        _seed()
+        model = build()  # small enough to build in full
+    _train(model)
     return build, Reference(model)
 
 
-def _train(model, fill_hollow):
-    """Give the weights values that no initialiser would, so that a weight that was not loaded shows."""
+def _train(model):
+    """Give the saved tensors values that no initialiser would, so that one that was not loaded shows."""
     pattern = torch.rand(1021) + 0.5
-    for index, parameter in enumerate(model.parameters()):
-        if parameter.is_floating_point() and (fill_hollow or not (is_hollow(parameter) or parameter.numel() > 1 << 20)):
-            values = (pattern + index).repeat(parameter.numel() // len(pattern) + 1)[: parameter.numel()]
-            parameter.data.copy_(values.view(parameter.shape))
-            vars(parameter.untyped_storage()).clear()
+    never_saved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    for index, (name, tensor) in enumerate(model.state_dict().items()):
+        is_cheap = not is_hollow(tensor) and tensor.numel() <= 1 << 20
+        if is_cheap and tensor.is_floating_point() and name not in never_saved:
+            values = (pattern + index).repeat(tensor.numel() // len(pattern) + 1)[: tensor.numel()]
+            tensor.copy_(values.view(tensor.shape))
+            vars(tensor.untyped_storage()).clear()
 
 
 def _assign(build, reference):
