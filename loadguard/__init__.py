@@ -1,4 +1,7 @@
-"""A model holds exactly the tensors that were saved and that its constructor computes, or a LoadError names them."""
+"""A model holds exactly the tensors that were saved and that its constructor computes, or a LoadError names them.
+
+PYTEST_DONT_REWRITE: `loadguard run -m pytest` imports this package before pytest can rewrite it.
+"""
 
 from __future__ import annotations
 

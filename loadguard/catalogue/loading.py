@@ -256,7 +256,7 @@ PATCHES = (
     Patch(
         "clip-lora",
         "A LoRA for a CLIP text encoder that has lost its `text_model` level fails to load, or loses its alphas.",
-        {"diffusers": ">=0.32,<0.41"},
+        {"diffusers": ">=0.32,<0.43"},
         (
             Target(
                 "diffusers.loaders.lora_base",

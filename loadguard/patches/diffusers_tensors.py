@@ -7,10 +7,13 @@ from typing import Any
 from torch import nn
 
 from loadguard.core import load, streams
+from loadguard.core.holes import hole_findings
 from loadguard.core.keys import require_match
+from loadguard.core.slots import SAVED
 from loadguard.core.subject import Subject
 from loadguard.patches._calls import Args, Function, Kwargs, named, source_of
 from loadguard.patches._reading import fit_keys, read_file
+from loadguard.report import load_error_like
 
 __all__ = ["read_file"]
 
@@ -20,7 +23,17 @@ def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) ->
         running.reads_for_subject = True
         running.checks.append(_require_match)
         running.takes_new_weights = bool(kwargs.get("ignore_mismatched_sizes"))
-        return wrapped(*args, **kwargs)
+        try:
+            return wrapped(*args, **kwargs)
+        except ValueError as error:
+            if not running.subjects or "following keys are missing" not in str(error):  # as up to 0.32
+                raise
+            subject = running.subjects[0]
+            read = set(subject.routes.values())
+            lacking = [slot for slot in subject.before if slot.kind in SAVED and slot.name not in read]
+            if not lacking:
+                raise
+            raise load_error_like(error, hole_findings(lacking, subject.where)) from error
 
 
 def _require_match(subject: Subject) -> None:

@@ -92,8 +92,20 @@ def finalize(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
         if isinstance(declared, dict) and not hasattr(submodel.config, "tie_word_embeddings"):
             pairs = {prefix + copy: prefix + source for copy, source in declared.items()}
             model.all_tied_weights_keys.update({c: s for c, s in pairs.items() if c in outcome.missing_keys})
+    missing = outcome.missing_keys
+    due = {
+        copy: source
+        for copy, source in model.all_tied_weights_keys.items()
+        if copy in missing and source not in missing
+    }
     with _new_signature(model):
-        return wrapped(*args, **kwargs)
+        result = wrapped(*args, **kwargs)
+    # Some releases take a remote class's missing head for a loaded one, and leave it on meta.
+    held = {slot.name: slot for slot in slots(model, attributes=False)} if due else {}
+    for copy, source in due.items():
+        if copy in held and source in held and held[copy].tensor.is_meta:
+            held[copy].put(held[source].tensor)
+    return result
 
 
 def _run_tie_hooks(model: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from loadguard.reproductions import tiny
+from loadguard.reproductions import Wrong, tiny
 
 
 def reproduce(folder: Path) -> None:
@@ -16,6 +16,8 @@ def reproduce(folder: Path) -> None:
         def __init__(self, config: Any) -> None:
             super().__init__(config)
             self.backbone = type(backbone).from_pretrained(folder / "backbone")
+            if any(parameter.is_meta for parameter in self.backbone.parameters()):
+                raise Wrong("the backbone is on meta")
             self.score = nn.Linear(16, 2)
             self.post_init()
 

@@ -111,7 +111,7 @@ def test_any_component_is_exact_or_refused(saved, component, wrapper, lost, has_
         write(state | ({"stray": torch.ones(1)} if has_stray else {}), file)
         try:
             pipeline = Pipeline.from_pretrained(folder, torch_dtype=dtype, low_cpu_mem_usage=low_memory)
-        except (LoadError, ValueError) as error:  # diffusers up to 0.32 refuses by itself
+        except LoadError as error:
             assert lost_key is not None
             assert lost_key in str(error)
             assert component in str(error)
@@ -148,7 +148,7 @@ def test_computed_tensors_and_ties_match_an_eager_build(tmp_path, options, lacki
 
 def test_a_missing_weight_is_refused_unless_the_model_is_built_eagerly(tmp_path):
     save_custom(tmp_path, "proj.weight")
-    with pytest.raises((LoadError, ValueError), match=r"proj\.weight"):
+    with pytest.raises(LoadError, match=r"proj\.weight"):
         Custom.from_pretrained(tmp_path)
     assert 0 < Custom.from_pretrained(tmp_path, low_cpu_mem_usage=False).proj.weight.abs().max() < 0.5
 

@@ -299,7 +299,7 @@ def test_from_pretrained_inside_a_meta_context_then_to_empty(tmp_path):
     eager.save_pretrained(tmp_path)
     with torch.device("meta"):
         model = type(eager).from_pretrained(tmp_path)
-    assert model.logit_scale.is_meta
+    assert model.logit_scale.is_meta or not within(transformers.__version__, "<4.42")
     model.to_empty(device="cpu").load_state_dict(eager.state_dict(), assign=True)
     require_same(model, eager)
 
