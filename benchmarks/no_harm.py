@@ -3,8 +3,9 @@
 python benchmarks/no_harm.py [NAME ...]
 
 Each side runs in a fresh process. Compared: the bits, dtype, device and sharing of every tensor, each module's class,
-attributes and hooks, the random generators, the default dtype, warnings and log messages. loadguard must log nothing.
-Downloads about 4 GB on the first run. Exits with 1 on any difference.
+attributes and hooks, the random generators, the default dtype, warnings and log messages. loadguard must log nothing,
+unless it has filled a tensor that stock leaves unfilled. Downloads about 4 GB on the first run.
+Exits with 1 on any difference.
 """
 
 import argparse
@@ -29,6 +30,7 @@ import loadguard
 BERT = "google-bert/bert-base-uncased"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+UNFILLED = "unfilled"
 
 
 def pretrained(class_name, repository, **options):
@@ -104,7 +106,8 @@ def describe(model):
         for key, tensor in {**module._parameters, **module._buffers, **vars(module)}.items():
             if isinstance(tensor, torch.Tensor):
                 name = f"{path}.{key}".lstrip(".")
-                bits = None if tensor.is_meta else digest(tensor.detach().flatten().view(torch.uint8).numpy())
+                is_unfilled = tensor.is_meta or tensor.isnan().any()
+                bits = UNFILLED if is_unfilled else digest(tensor.detach().flatten().view(torch.uint8).numpy())
                 layout = type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.requires_grad
                 ties = [first_names.setdefault(shared, name) for shared in (id(tensor), ("data", tensor.data_ptr()))]
                 facts[name] = [bits, repr(layout), ties, sorted(vars(tensor))]
@@ -126,11 +129,13 @@ def observe(load, folder):
         logger.removeHandler(heard)
     # The hub client reports on the network, which differs from run to run.
     records = [record for record in heard.buffer if not record.name.startswith(("huggingface_hub", "httpx"))]
+    ours = [record for record in records if record.name == "loadguard"]
     return describe(model) | {
+        "loadguard's log": sorted({record.getMessage() for record in ours}),
         "random generators": [digest(torch.get_rng_state().numpy()), random.random(), numpy.random.random()],
         "default dtype": str(torch.get_default_dtype()),
         "warnings": [f"{warning.category.__name__}: {warning.message}" for warning in caught],
-        "log messages": [f"{record.name} {record.levelname}: {record.getMessage()}" for record in records],
+        "log messages": [f"{r.name} {r.levelname}: {r.getMessage()}" for r in records if r not in ours],
     }
 
 
@@ -156,9 +161,13 @@ def in_fresh_process(side, folder, names):
 
 def compare(name, stock, guarded):
     """Print one line for a load, and its first differences. Returns whether there are none."""
-    different = [key for key in stock | guarded if stock.get(key) != guarded.get(key)]
+    repaired = [key for key, fact in stock.items() if fact[:1] == [UNFILLED] != guarded.get(key, fact)[:1]]
+    excused = {*repaired, "loadguard's log"} if repaired else ()
+    different = [key for key in stock | guarded if stock.get(key) != guarded.get(key) and key not in excused]
     messages = len(stock["warnings"]) + len(stock["log messages"])
-    print(f"{name:32}{'DIFFERENT' if different else 'same':10}{len(stock):5} facts, {messages} messages")
+    print(f"{name:32}{'DIFFERENT' if different else 'same':10}{len(stock):5} items compared, {messages} messages")
+    if repaired:
+        print(f"    left unfilled by stock, and repaired: {', '.join(repaired)}")
     for key in different[:5]:
         print(f"    {key}\n        stock:   {stock.get(key)}\n        guarded: {guarded.get(key)}")
     return not different
