@@ -88,6 +88,24 @@ def test_quantized_clip(recipe):
 
 
 @torch.no_grad()
+def test_quantizing_inside_from_pretrained_is_as_stock(tmp_path, stock):
+    pytest.importorskip("optimum.quanto")
+    transformers = pytest.importorskip("transformers")
+    if not transformers.utils.__dict__.get("is_optimum_quanto_available"):
+        pytest.skip("this transformers knows only the package that came before optimum-quanto")
+    config = transformers.LlamaConfig(vocab_size=32, tie_word_embeddings=True, **tiny.SMALL)
+    tiny.trained(transformers.LlamaForCausalLM(config)).save_pretrained(tmp_path)
+
+    def logits():
+        options = {"quantization_config": transformers.QuantoConfig(), "device_map": "cpu"}
+        return transformers.LlamaForCausalLM.from_pretrained(tmp_path, **options)(torch.tensor([[1, 2]])).logits
+
+    with stock():
+        expected = logits()
+    assert torch.equal(logits(), expected)
+
+
+@torch.no_grad()
 @pytest.mark.hub
 def test_real_siglip_through_the_quanto_recipe():
     pytest.importorskip("optimum.quanto")

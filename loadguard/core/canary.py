@@ -19,14 +19,17 @@ _MARKER = b"\xfd\x7f" * 4  # a NaN with a rare payload in every float format fro
 _ADDRESSABLE = ("cpu", "cuda", "mps", "xpu")
 
 
-def plant(tensor: Tensor, recipe: Ref | None = None) -> None:
-    """Mark a real tensor as unfilled. `recipe` is what its constructor would have put there."""
+def plant(tensor: Tensor, recipe: Ref | None = None) -> bool:
+    """Mark a real tensor as unfilled, if it can hold a marker. `recipe` is what its constructor would put there."""
+    is_marked = False
     for part, storage in storages_of(tensor):
         offsets, width = _ends(part, storage)
         for offset in offsets:
             _write(storage, offset, _MARKER[:width])
         if offsets:
             storage._loadguard_canary = (offsets, width, recipe)
+            is_marked = True
+    return is_marked
 
 
 def _ends(part: Tensor, storage: Any) -> tuple[tuple[int, ...], int]:

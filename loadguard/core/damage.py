@@ -19,8 +19,15 @@ _MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
 _AGAIN = "Download or save it again."
 
 
-def safetensors_header(path: Path) -> dict[str, dict[str, list[int]]]:
-    """The entries of a safetensors file. Raises ValueError, with the cause, if they do not fit the file."""
+def safetensors_keys(file: str | Path) -> list[str]:
+    from safetensors import safe_open
+
+    with safe_open(file, framework="pt") as opened:
+        return list(opened.keys())
+
+
+def _check_safetensors(path: Path) -> None:
+    """Raises ValueError, with the cause, if the header does not fit the file."""
     size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -36,7 +43,6 @@ def safetensors_header(path: Path) -> dict[str, dict[str, list[int]]]:
             raise ValueError("corrupt: its safetensors header cannot be read") from error
     if size != expected:
         raise ValueError(f"{'truncated' if size < expected else 'corrupt'}: {size} bytes, its header says {expected}")
-    return dict(entries)
 
 
 def diagnose(path: Path) -> tuple[str, str] | None:
@@ -49,7 +55,7 @@ def diagnose(path: Path) -> tuple[str, str] | None:
         return "a git-LFS pointer, not the weights", "Run `git lfs pull` in that repository."
     if path.suffix == ".safetensors":
         try:
-            safetensors_header(path)
+            _check_safetensors(path)
         except ValueError as error:
             return str(error), _AGAIN
     elif start.startswith(b"PK") and not zipfile.is_zipfile(path):
@@ -119,7 +125,7 @@ def lost_keys(files: Iterable[str], read: dict[str, Collection[str]]) -> dict[st
         read_names = {Path(file).name for file in read}
         for shard in {shard for key, shard in promised.items() if key not in present} - read_names:
             if shard.endswith(".safetensors"):
-                present.update(safetensors_header(folder / shard))
+                present.update(safetensors_keys(folder / shard))
             else:
                 present.update(key for key in promised if promised[key] == shard)
         return {key: str(folder / shard) for key, shard in promised.items() if key not in present}

@@ -13,6 +13,7 @@ from loadguard.core.calls import tensors_in
 from loadguard.core.holes import find_holes, hole_findings
 from loadguard.core.repair import mend
 from loadguard.core.slots import ATTRIBUTE, BUFFER, NON_PERSISTENT, PARAMETER, Slot, modules, slots
+from loadguard.core.streams import is_constructing
 from loadguard.core.tensors import plain_torch, storage_of, storages_of, under_meta
 from loadguard.report import LoadError, log_repairs
 
@@ -95,7 +96,7 @@ def _disarm(module: nn.Module) -> None:
 
 
 def release_if_whole(model: nn.Module) -> None:
-    """Drop the guard of a model that the user has filled in place, before it is pickled or scripted."""
+    """Drop the guard of a model that the user has filled in place, before it is pickled."""
     if check_first_forward in vars(model).get("_forward_pre_hooks", {}).values():
         with plain_torch():
             if not find_holes(model, slots(model)):
@@ -127,7 +128,11 @@ def _check(module: nn.Module) -> None:
         _disarm(module)
         return
     running, inputs = _running_calls()
-    if under_meta() or any(tensor.is_meta or type(tensor).__name__ == "FakeTensor" for tensor in inputs):
+    if (
+        under_meta()
+        or is_constructing()
+        or any(tensor.is_meta or type(tensor).__name__ == "FakeTensor" for tensor in inputs)
+    ):
         return  # counting shapes or FLOPs
     root = next((outer for outer in reversed(running) if any(module is m for _, m in modules(outer))), module)
     with plain_torch():
@@ -171,13 +176,14 @@ def _modules_due(module: nn.Module) -> set[int]:
 
 
 def _running_calls() -> tuple[list[nn.Module], list[Tensor]]:
-    """The modules that are being called, innermost first, and all their inputs."""
+    """The modules whose methods are running, innermost first, and all their inputs."""
     running, inputs = [], []
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == "_call_impl" and isinstance(frame.f_locals.get("self"), nn.Module):
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), nn.Module):
             running.append(frame.f_locals["self"])
-            inputs += tensors_in((frame.f_locals.get("args"), frame.f_locals.get("kwargs")))
+            call = inspect.getargvalues(frame)
+            inputs += tensors_in([call.locals.get(name or "") for name in (*call.args, call.varargs, call.keywords)])
         frame = frame.f_back
     return running, inputs
 

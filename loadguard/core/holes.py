@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from loadguard.core import canary
 from loadguard.core.log import Ref, ref_of
 from loadguard.core.slots import ATTRIBUTE, SAVED, Slot, modules
+from loadguard.core.tensors import storage_of
 from loadguard.report import Finding
 
 
@@ -21,9 +22,19 @@ def recipe_of(tensor: Tensor) -> Ref | None:
     return ref_of(tensor) if tensor.is_meta else canary.recipe_of(tensor)
 
 
+def mark_intended(tensor: Tensor) -> None:
+    """Note that a constructor itself names the meta device for this tensor, so an eager build has it there too."""
+    if tensor.is_meta and (storage := storage_of(tensor)) is not None:
+        storage._loadguard_intended = True
+
+
+def is_intended(slot: Slot) -> bool:
+    return slot.kind == ATTRIBUTE and hasattr(storage_of(slot.tensor), "_loadguard_intended")
+
+
 def find_holes(model: nn.Module, held: list[Slot]) -> list[Slot]:
     """The slots without a value, less those that are fetched or recomputed on each call."""
-    holes = [slot for slot in held if lacks_value(slot.tensor) and not _is_recomputed(slot)]
+    holes = [slot for slot in held if lacks_value(slot.tensor) and not (_is_recomputed(slot) or is_intended(slot))]
     if any(slot.tensor.is_meta for slot in holes) and (offloaded := offloaded_modules(model)):
         away = {id(slot.tensor) for slot in holes if slot.kind in SAVED and id(slot.module) in offloaded}
         holes = [

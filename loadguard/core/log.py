@@ -46,11 +46,15 @@ class Ref:
 class Stream:
     """Where a seeded call takes its random numbers from: `state`, or where the step `after` left off."""
 
-    __slots__ = ("after", "state")
+    __slots__ = ("after", "drawn_bytes", "state")
 
     def __init__(self, state: Tensor, after: Step | None = None) -> None:
         self.state = state
         self.after = after
+        self.drawn_bytes = 0  # before this call
+        if after is not None and after.stream is not None:
+            size = sum(ref.nbytes for ref in (*after.writes, *after.made.values()))
+            self.drawn_bytes = after.stream.drawn_bytes + max(size, state.nbytes)
 
 
 class Step:

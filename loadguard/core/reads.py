@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor
-
 from loadguard.core.calls import map_leaves, name_of, tensors_in, written
 from loadguard.core.log import entry_of, log_known, ref_of
 from loadguard.core.replay import draws_much, replay
-from loadguard.core.tensors import SMALL_BYTES, storage_of, unobserved
+from loadguard.core.tensors import CPU, SMALL_BYTES, names_meta, storage_of, unobserved
 from loadguard.report import Finding, LoadError, load_error_like
 
 
@@ -32,5 +30,5 @@ def answer(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exce
             if entry and ref.nbytes <= SMALL_BYTES and not written(func, args, kwargs):
                 # The next read starts from here, and a write through a numpy array reaches the log.
                 log_known(storage, data, ref.token, entry[2])
-        args, kwargs = map_leaves(lambda x: values.get(id(x), x) if isinstance(x, Tensor) else x, (args, kwargs))
+        args, kwargs = map_leaves(lambda x: CPU if names_meta(x) else values.get(id(x), x), (args, kwargs))
         return func(*args, **kwargs)

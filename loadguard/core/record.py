@@ -13,17 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
-from loadguard.core import streams
-from loadguard.core.calls import is_random, map_leaves, name_of, sets_data, tensors_in, written
-from loadguard.core.log import Ref, Step, accept_version, entry_of, forget, log, new_id, ref_of, stand_in, version_of
+from loadguard.core.calls import map_leaves, name_of, sets_data, tensors_in, written
+from loadguard.core.capture import Call, make_step
+from loadguard.core.holes import mark_intended
+from loadguard.core.log import Ref, accept_version, entry_of, forget, log, new_id, ref_of, stand_in, version_of
 from loadguard.core.reads import answer
-from loadguard.core.tensors import SMALL_BYTES, is_meta_context, storage_of, unobserved
+from loadguard.core.tensors import is_meta_context, storage_of, unobserved
 
 # Runs a call the way a torch function mode does: (mode, func, types, args, kwargs).
 Run = Callable[[Any, Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 
-# A forward pass makes long chains and repeats its writes. Below this depth it is not worth asking if we are in one.
-_SHALLOW = 16
 _FILLS = frozenset({"uniform_", "normal_", "constant_", "kaiming_uniform_", "fill_", "zero_"})
 _INSPECTIONS = frozenset(
     {"__get__", "__len__", "dim", "size", "stride", "numel", "is_floating_point", "is_complex", "is_contiguous"}
@@ -40,7 +39,11 @@ def observe(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], k
     handler = _handlers.get(func) or _handlers.setdefault(func, _handler_for(func))
     if handler is _inspection or sys._getframe(2).f_globals.get("__name__") in _META_KERNELS:
         return run(mode, func, types, args, kwargs)
-    return handler(run, mode, func, types, args, kwargs)
+    asks_for_meta = kwargs.get("device") is not None and "meta" in sys._getframe(2).f_code.co_consts
+    result = handler(run, mode, func, types, args, kwargs)
+    if asks_for_meta and isinstance(result, Tensor):
+        mark_intended(result)
+    return result
 
 
 def _call(mode: Any, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -123,7 +126,7 @@ def _log_fill(func: Any, tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str
     token, _, version = entry_of(storage) or (new_id(), None, 0)
     target = Ref(tensor, tensor.nbytes, token, None)
     args, kwargs = ((target, *args[1:]), kwargs) if args else (args, {**kwargs, "tensor": target})
-    log(storage, token, _step(func, args, kwargs, [], [target]), max(version, version_of(tensor)))
+    log(storage, token, make_step(func, args, kwargs, [], [target]), max(version, version_of(tensor)))
     return True
 
 
@@ -137,7 +140,7 @@ def _is_meta(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], 
         given = tuple(caller.f_locals[name] for name in inspect.getargs(caller.f_code).args)
         named = dict(zip(caller.f_code.co_varnames, given, strict=False))
         if not _log_fill(initialiser, args[0], (), named):
-            _Call(initialiser, (), named, [args[0]], [args[0]]).log(None)
+            Call(initialiser, (), named, [args[0]], [args[0]]).log(None)
     return is_meta
 
 
@@ -158,7 +161,9 @@ def _general(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], 
     if not on_meta:
         result = run(mode, func, types, args, kwargs)
         if isinstance(result, Tensor) and result.is_meta:
-            _Call(func, args, kwargs, operands, []).log(result)
+            if result.layout != torch.strided:
+                return answer(func, args, kwargs)  # a sparse tensor has no storage to keep a log on
+            Call(func, args, kwargs, operands, []).log(result)
         return result
     if any(storage_of(tensor) is None for tensor in operands):
         for tensor in targets:
@@ -168,7 +173,7 @@ def _general(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], 
     is_recorded = all(ref_of(tensor) is not None for tensor in on_meta)
     if is_recorded and any(not tensor.is_meta for tensor in targets):
         return answer(func, args, kwargs)  # a meta kernel would leave the real tensor as it was, and say nothing
-    call = _Call(func, args, kwargs, operands, targets)
+    call = Call(func, args, kwargs, operands, targets)
     is_mixed = len(on_meta) < len(operands) and is_recorded
     try:
         result = run(mode, func, types, args, kwargs)
@@ -182,6 +187,8 @@ def _general(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], 
         if not targets:
             return result
         result = None if result is None else targets[0]
+    if is_recorded and isinstance(result, Tensor) and result.layout != torch.strided:
+        return answer(func, args, kwargs)
     if is_mixed and isinstance(result, Tensor) and not result.is_meta and not _aliases(result, operands):
         # Several CPU kernels accept a meta operand and return garbage.
         with contextlib.suppress(RuntimeError, TypeError):
@@ -200,86 +207,3 @@ def _blank_meta(leaf: Any) -> Any:
 def _to_meta(real: Tensor) -> Tensor:
     with unobserved():
         return stand_in(real.detach().clone())
-
-
-def _step(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reads: list[Ref], writes: list[Ref]) -> Step:
-    if not is_random(func):
-        return Step(func, args, kwargs, reads, writes)
-    generator = kwargs.get("generator")
-    stream = streams.stream_for(generator)
-    step = Step(func, args, kwargs if generator is None else {**kwargs, "generator": None}, reads, writes, True, stream)
-    if stream is not None:
-        streams.advance(generator, step)
-    return step
-
-
-class _Call:
-    """A call and its meta operands as they were before it ran."""
-
-    def __init__(
-        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[Tensor], targets: list[Tensor]
-    ) -> None:
-        self.func, self.arguments, self.operands = func, (args, kwargs), operands
-        self.refs = {id(tensor): ref_of(tensor) for tensor in operands if tensor.is_meta}
-        self.storages = [storage_of(tensor) for tensor in operands]
-        self.targets = [(tensor, entry_of(storage_of(tensor))) for tensor in targets if tensor.is_meta]
-
-    def log(self, result: Any) -> Any:
-        # Where recorders are stacked, the innermost has logged the call already.
-        targets = [tensor for tensor, entry in self.targets if entry and self._step_of(tensor) is entry[1]]
-        made = {
-            position: tensor
-            for position, tensor in enumerate(tensors_in(result))
-            if tensor.is_meta and self._is_new(storage_of(tensor))
-        }
-        if not (targets or made):
-            return result
-        step = self._to_step(targets)
-        for tensor in targets:
-            storage = storage_of(tensor)
-            entry = entry_of(storage)
-            if step is None or entry is None:
-                forget(storage)
-            else:
-                log(storage, entry[0], step, max(entry[2], version_of(tensor)))
-        if step is not None:
-            for position, tensor in made.items():
-                storage = storage_of(tensor)
-                if entry_of(storage) is None:  # else an earlier result is a view of the same storage
-                    step.made[position] = Ref(tensor, storage.nbytes(), new_id(), None)
-                    log(storage, step.made[position].token, step, version_of(tensor))
-        return result
-
-    @staticmethod
-    def _step_of(tensor: Tensor) -> object:
-        entry = entry_of(storage_of(tensor))
-        return entry[1] if entry else entry_of
-
-    def _is_new(self, storage: Any) -> bool:
-        return storage is not None and entry_of(storage) is None and all(storage is not s for s in self.storages)
-
-    def _to_step(self, targets: list[Tensor]) -> Step | None:
-        reads = [ref for ref in self.refs.values() if ref is not None]
-        if len(reads) < len(self.refs) or any(storage is None for storage in self.storages):
-            return None
-        if any(ref.step and ref.step.depth > _SHALLOW for ref in reads) and _is_forward_pass():
-            return None
-        # Copying a checkpoint into meta parameters must not keep the checkpoint alive.
-        large = any(not tensor.is_meta and tensor.nbytes > SMALL_BYTES for tensor in self.operands)
-        if large and any(isinstance(t, nn.Parameter) for t in self.operands) and not streams.is_constructing():
-            return None
-        args, kwargs = map_leaves(self._frozen, self.arguments)
-        return _step(self.func, args, kwargs, reads, [ref for t in targets if (ref := self.refs[id(t)])])
-
-    def _frozen(self, leaf: Any) -> Any:
-        """An argument as it is now: real tensors and arrays may change before the replay."""
-        if isinstance(leaf, Tensor):
-            return self.refs.get(id(leaf)) or leaf.detach().to("cpu", copy=True)
-        return leaf.copy() if hasattr(leaf, "__array_interface__") and hasattr(leaf, "copy") else leaf
-
-
-def _is_forward_pass() -> bool:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name not in ("forward", "__init__"):
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == "forward" and not streams.is_constructing()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from loadguard.core.calls import map_leaves, tensors_in
 from loadguard.core.log import Ref, Step
-from loadguard.core.tensors import CPU, SMALL_BYTES, layout_of, plain_torch
+from loadguard.core.tensors import CPU, SMALL_BYTES, layout_of, names_meta, plain_torch
 from loadguard.core.window import Window
 
 
@@ -82,7 +82,7 @@ class _Run:
     def _real(self, leaf: Any) -> Any:
         if isinstance(leaf, Ref):
             return leaf.view(self.storage(leaf))
-        if isinstance(leaf, (torch.device, str)) and str(leaf).partition(":")[0] == "meta":
+        if names_meta(leaf):
             return CPU
         # torch.as_tensor would share a numpy array's memory with the log.
         return leaf.copy() if hasattr(leaf, "__array_interface__") else leaf

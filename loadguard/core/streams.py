@@ -26,6 +26,7 @@ class _Positions(threading.local):
 
 
 _positions = _Positions()
+_MAX_REDRAWN_BYTES = 64 << 20  # to repeat one draw, all those since the seed must be repeated
 _GENERATORS_FOLLOWED = 64
 _last_draws: dict[tuple[int, int], Step] = {}  # by explicit generator and the state that the draw left it in
 
@@ -45,7 +46,12 @@ def note_seed(recording: bool) -> None:
 
 
 def stream_for(generator: Any) -> Stream | None:
-    """The stream of a draw that is about to be logged, or None if it is an ordinary unseeded one."""
+    """The stream of a draw that is about to be logged, or None if it is to be drawn afresh."""
+    stream = _stream_for(generator)
+    return stream if stream is None or stream.drawn_bytes <= _MAX_REDRAWN_BYTES else None
+
+
+def _stream_for(generator: Any) -> Stream | None:
     if generator is None or generator is torch.default_generator:
         position = _positions.seeded
         if position is None:
@@ -56,7 +62,7 @@ def stream_for(generator: Any) -> Stream | None:
         return Stream(position.state, position.last)
     if generator.device.type != "cpu":
         return None
-    return Stream(generator.get_state(), _last_draws.pop(_key(generator), None))
+    return Stream(generator.get_state(), _last_draws.get(_key(generator)))
 
 
 def _key(generator: Any) -> tuple[int, int]:

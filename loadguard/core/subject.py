@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from loadguard.core import guard
-from loadguard.core.holes import find_holes, hole_findings, lacks_value, recipe_of
+from loadguard.core.holes import find_holes, hole_findings, is_intended, lacks_value, recipe_of
 from loadguard.core.load import Load, note_repairs
 from loadguard.core.repair import deliver, device_finder, fill, mend
 from loadguard.core.slots import ATTRIBUTE, BUFFER, NON_PERSISTENT, SAVED, Slot, slots
@@ -115,7 +115,7 @@ class Subject:
         repairs += mended + (fill(recipes, device_of) if recipes else [])
         with plain_torch():
             repairs += self.ties.retie(slots(self.model))
-        return repairs, [slot for slot in holes if slot.name not in filled]
+        return repairs, [slot for slot in holes if slot.name not in filled and not is_intended(slot)]
 
     def _fetch(self, holes: list[Slot], device_of: Callable[[Slot], torch.device]) -> list[Finding]:
         values = self.fetch(slot.name for slot in holes) if self.fetch and holes else {}
@@ -131,4 +131,7 @@ class Subject:
             return []
         with Window():
             torch.set_default_dtype(self.build_dtype)
-            return slots(build_twin(self.build))
+            try:
+                return slots(build_twin(self.build))
+            except (RuntimeError, TypeError, ValueError):  # it cannot be built on meta, so the holes are reported
+                return []

@@ -77,6 +77,10 @@ def same_values(a: Tensor, b: Tensor) -> bool:
     return (a.data_ptr(), a.stride()) == (b.data_ptr(), b.stride()) or torch.equal(a, b)
 
 
+def names_meta(value: object) -> bool:
+    return isinstance(value, (torch.device, str)) and str(value).partition(":")[0] == "meta"
+
+
 def is_meta_context(mode: object) -> bool:
     return isinstance(mode, DeviceContext) and mode.device.type == "meta"
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from loadguard.core import guard, swaps
 from loadguard.core.audit import components
-from loadguard.core.holes import hole_findings, lacks_value
+from loadguard.core.holes import hole_findings, is_intended, lacks_value, mark_intended
 from loadguard.core.log import Ref, ref_of, stand_in
 from loadguard.core.record import Recorder
 from loadguard.core.repair import device_finder, fill, mend
@@ -28,9 +28,13 @@ def build_twin(build: Callable[[], Any]) -> Any:
 
 def recipes_from(twin: list[Slot], wanted: Iterable[Slot]) -> list[tuple[Slot, Ref]]:
     by_name = {slot.name: slot.tensor for slot in twin}
+    intended = {slot.name for slot in twin if is_intended(slot)}
     recipes = []
     with plain_torch():
         for slot in wanted:
+            if slot.name in intended:
+                mark_intended(slot.tensor)
+                continue
             tensor = by_name.get(slot.name)
             if tensor is None or tensor.shape != slot.tensor.shape or storage_of(tensor) is None:
                 continue

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from loadguard.core import guard, load
-from loadguard.core.tensors import unobserved
+from loadguard.core.log import entry_of
+from loadguard.core.tensors import storage_of, unobserved
 from loadguard.patches._calls import Args, Function, Kwargs
 
 
@@ -29,7 +30,8 @@ def register_buffer(original: Function, switch: Any) -> Function:
 
     def register(self: nn.Module, name: str, tensor: Any, persistent: bool = True) -> None:
         original(self, name, tensor, persistent)
-        if not is_compiling() and isinstance(tensor, torch.Tensor):
+        # With nothing to restore it from, a meta buffer alone is no sign of a fault.
+        if not is_compiling() and isinstance(tensor, torch.Tensor) and tensor.is_meta and entry_of(storage_of(tensor)):
             _watch_if_meta(self, name, tensor)
 
     return register
@@ -53,5 +55,5 @@ def getstate(original: Function, switch: Any) -> Function:
 
 
 def script(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
-    guard.release_if_whole(args[0] if args else kwargs["nn_module"])
+    guard.arm(args[0] if args else kwargs["nn_module"], [])  # TorchScript would try to compile the hook
     return wrapped(*args, **kwargs)

@@ -6,14 +6,13 @@ import functools
 import re
 import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from loadguard.catalogue import within
 from loadguard.core import load, swaps
-from loadguard.core.damage import safetensors_header
+from loadguard.core.damage import safetensors_keys
 from loadguard.core.keys import require_match, rerouted, route
 from loadguard.core.repair import blank
 from loadguard.core.slots import SAVED, Slot
@@ -63,7 +62,7 @@ def _keys_of(call: Kwargs) -> list[str]:
         return list(call["state_dict"])
     file = _transformers.files_of(call)[0]
     if file.endswith(".safetensors"):
-        return list(safetensors_header(Path(file)))
+        return safetensors_keys(file)
     return list(_transformers.read_file(file, call, map_location="meta"))
 
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 from loadguard.core import load, swaps
-from loadguard.core.damage import safetensors_header
+from loadguard.core.damage import safetensors_keys
 from loadguard.core.keys import require_match, rerouted, route
 from loadguard.patches import _transformers
 from loadguard.patches._calls import Args, Function, Kwargs, named
@@ -33,10 +32,10 @@ def disk_offload(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
     """The index of offloaded weights is made before the checkpoint is read, and must agree with it."""
     running = load.current()
     call = named(wrapped, args, kwargs)
-    files = [Path(file) for file in _transformers.files_of(call) if file.endswith(".safetensors")]
+    files = [file for file in _transformers.files_of(call) if file.endswith(".safetensors")]
     if running is None or not running.is_reading or not files:
         return wrapped(*args, **kwargs)
-    keys = [key for file in files for key in safetensors_header(file)]
+    keys = [key for file in files for key in safetensors_keys(file)]
     with _Router(running, call["model"], keys, call.get("weight_mapping")).in_use():
         return wrapped(*args, **kwargs)
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from loadguard.core import canary, load
 from loadguard.core.assign import assign_one
+from loadguard.core.holes import is_intended
 from loadguard.core.log import Ref, ref_of, version_of
 from loadguard.core.repair import device_finder, fill
 from loadguard.core.shield import shielded
@@ -165,8 +166,12 @@ def move_missing_5(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwar
         unloaded += [slot for slot in slots(model) if slot.name in missing]
     result = wrapped(*args, **kwargs)
     with plain_torch():
-        _prefill(subject, [slot for slot in unloaded if place_of(subject.device_map, slot.name) != "meta"])
+        _prefill(subject, [slot for slot in unloaded if _is_due(subject, slot)])
     return result
+
+
+def _is_due(subject: Subject, slot: Slot) -> bool:
+    return place_of(subject.device_map, slot.name) != "meta" and not is_intended(slot)
 
 
 def _prefill(subject: _Model, unloaded: list[Slot]) -> None:
@@ -182,9 +187,8 @@ def _prefill(subject: _Model, unloaded: list[Slot]) -> None:
         fits = storage_of(new.tensor) is not None and new.tensor.shape == old.tensor.shape
         if not new.tensor.is_meta:
             devices[old.name] = new.tensor.device
-        if old.name in views or not fits:
-            if new is not old:
-                canary.plant(new.tensor)
+        if old.name in views or (not fits and (old.kind in SAVED or old.tensor.is_meta)):
+            _mark_unfilled(old, new, None)
         elif not old.tensor.is_meta:
             if new is not old:
                 moved = old.tensor.to(new.tensor.device)
@@ -198,13 +202,18 @@ def _prefill(subject: _Model, unloaded: list[Slot]) -> None:
             ref = ref_of(old.tensor)
             if ref is not None and not ref.is_drawn and (ref.step is not None or old.kind not in SAVED):
                 recipes.append((new if old.kind in SAVED else old, ref))
-            elif new is not old:
-                canary.plant(new.tensor, ref)
+            else:
+                _mark_unfilled(old, new, ref)
     if recipes:
         nearest = device_finder(slots(subject.model) if len(devices) < len(unloaded) else [])
         filled = fill(recipes, lambda slot: devices.get(slot.name) or nearest(slot))
         repairs += zip(filled, (slot for slot, _ in recipes), strict=True)
     subject.prefilled = [(repair, slot.now(), version_of(slot.now().tensor)) for repair, slot in repairs]
+
+
+def _mark_unfilled(old: Slot, new: Slot, recipe: Ref | None) -> None:
+    if new is not old and not canary.plant(new.tensor, recipe) and old.kind not in SAVED and new.tensor.numel():
+        old.put(old.tensor)  # on meta it is still seen to have no value
 
 
 def initialize_5(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:

@@ -111,8 +111,9 @@ def _successor(slot: Slot, old: Tensor) -> Tensor:
         recipe = recipe_of(old)
         if old.is_meta and old.dtype == new.dtype and (new.is_meta or (recipe and not recipe.is_drawn)):
             return old  # with its log, and the storage that it may share
-        canary.plant(new, recipe)
-        return new
+        # What cannot be marked stays on meta, where it is still seen to have no value.
+        is_tracked = canary.plant(new, recipe) or slot.kind == BUFFER or not new.numel()
+        return new if is_tracked else old
     if not new.is_meta:
         return old.to(new.device)
     if storage_of(old) is None or (slot.kind == BUFFER and old.nbytes > _KEPT_SAVED_BUFFER_BYTES):

@@ -230,6 +230,22 @@ def test_indexing_is_exact_or_where_torch_hides_it_refused():
         require_same(model, eager)
 
 
+SPARSE = {
+    "converted": lambda: torch.eye(3).to_sparse(),
+    "constructed": lambda: torch.sparse_coo_tensor([[0, 2]], [1.0, 2.0], (3,)),
+}
+
+
+@pytest.mark.parametrize("make", SPARSE.values(), ids=SPARSE)
+def test_sparse_buffers_are_computed_at_once(make):
+    model, eager = loaded(make)
+    assert torch.equal(model.to_empty(device="cpu").value.to_dense(), eager.value.to_dense())
+
+
+def test_a_tensor_made_from_meta_scalars_has_their_values():
+    require_same(*loaded(lambda: torch.tensor(list(torch.arange(3) * 2), dtype=torch.float64)))
+
+
 def test_a_write_that_was_not_recorded_is_refused():
     with torch.device("meta"):
         model = Holder(lambda: torch.ones(3))

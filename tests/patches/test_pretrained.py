@@ -188,6 +188,32 @@ def test_computed_tensors_and_ties_match_an_eager_build(tmp_path, low_memory, dt
     assert model.rates == eager.rates
 
 
+@BOTH_LOADERS
+def test_an_attribute_that_the_constructor_puts_on_meta_stays_there(tmp_path, low_memory):
+    class Templated(Base):
+        def __init__(self, config):
+            super().__init__(config)
+            self.proj = nn.Linear(4, 4)
+            self.template = torch.zeros(10**6, 10**6, device="meta")
+            self.post_init()
+
+    tiny.saved(Templated, tmp_path)
+    assert Templated.from_pretrained(tmp_path, low_cpu_mem_usage=low_memory).template.is_meta
+
+
+def test_a_peft_adapter_on_an_offloaded_model(tmp_path):
+    peft = pytest.importorskip("peft")
+    base = trained(transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **tiny.SMALL)))
+    base.save_pretrained(tmp_path / "base")
+    eager = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)).eval()
+    places = {"lm_head": "disk", "model": "cpu"}
+    model = type(base).from_pretrained(tmp_path / "base", device_map=places, offload_folder=tmp_path / "offload")
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(eager))
+    ids = torch.tensor([[1, 2, 3]])
+    assert torch.allclose(model(ids).logits, eager(ids).logits, atol=1e-6)
+
+
 class Growing(Base):
     def __init__(self, config):
         super().__init__(config)

@@ -168,6 +168,28 @@ def test_counting_shapes_and_flops_is_no_fault():
     assert model[0].steps.is_meta
 
 
+def test_shape_passes_through_other_methods_and_inside_constructors_are_no_fault():
+    class Probing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.positions = nn.Embedding(4, 2)
+            self.width = self.positions(torch.arange(4)).shape[1]
+
+        def encode(self, x):
+            return x + self.positions(torch.arange(4))
+
+    assert with_empty_weights(Probing).encode(torch.empty(4, 2, device="meta")).shape == (4, 2)
+
+
+def test_scripted_and_lazy_modules_load_as_before():
+    eager = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).eval()
+    scripted = torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
+    for model in (scripted, nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())):
+        model.float().load_state_dict(eager.state_dict())
+        assert torch.equal(model.eval()(torch.ones(1, 2)), eager(torch.ones(1, 2)))
+        assert loadguard.audit(model, deep=True).ok
+
+
 def test_functional_calls_and_hooks_that_fetch_weights_are_no_fault():
     eager, layer = nn.Linear(2, 2), on_meta(lambda: nn.Linear(2, 2))
     x = torch.ones(2)
