@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from loadguard.report import Finding, LoadError
 
 # The child names that torch's own wrappers add: (Distributed)DataParallel, compile, checkpointing and FSDP.
-WRAPPERS = frozenset({"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_fpw_module"})
+_UNSAVED_WRAPPERS = frozenset({"_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_fpw_module"})  # not in keys
+WRAPPERS = _UNSAVED_WRAPPERS | {"module", "_orig_mod"}
 
 Levels = Collection[tuple[str, str]]  # (module path, segment): a level that checkpoints may have or lack there
 
@@ -24,6 +25,11 @@ def _without(key: str, wrappers: Collection[str], levels: Levels = ()) -> str:
             kept.append(segment)
             walked = ".".join(kept)
     return ".".join([*kept, leaf])
+
+
+def saved_key(name: str) -> str:
+    """The `state_dict` key of the tensor at path `name`."""
+    return _without(name, _UNSAVED_WRAPPERS)
 
 
 def _unique(items: Iterable[str], form: Callable[[str], str]) -> dict[str, str]:

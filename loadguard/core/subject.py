@@ -108,7 +108,7 @@ class Subject:
         recipes = [(slot, ref) for slot in new if (ref := recipe_of(slot.tensor))]
         unrecorded = [slot for slot in new if recipe_of(slot.tensor) is None]
         if unrecorded and len(new) == len(holes):
-            recipes += recipes_from(self._twin(), unrecorded)
+            recipes += recipes_from(self.twin(), unrecorded)
         # A parameter that its constructor leaves uninitialised has no value to give.
         recipes = [(slot, ref) for slot, ref in recipes if ref.step is not None or slot.kind not in SAVED]
         filled = {slot.name for slot, _ in recipes}
@@ -126,7 +126,7 @@ class Subject:
                 slot.put(delivered[id(slot.tensor)])
         return [Finding("restored", slot.name, "left on the meta device, read from the checkpoint") for slot in found]
 
-    def _twin(self) -> list[Slot]:
+    def twin(self) -> list[Slot]:
         if self.build is None:
             return []
         with Window():

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
 from torch import nn
 
+from loadguard.catalogue import within
 from loadguard.core import load
 from loadguard.core.slots import modules
 from loadguard.core.subject import Subject
@@ -14,6 +16,13 @@ from loadguard.core.subject import Subject
 
 def library() -> Any:
     return sys.modules["transformers.modeling_utils"]
+
+
+def version_is(specifiers: str) -> bool:
+    return _is_within(sys.modules["transformers"].__version__, specifiers)
+
+
+_is_within = functools.cache(within)
 
 
 def submodels(model: nn.Module) -> list[tuple[str, Any]]:

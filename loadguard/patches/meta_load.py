@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from loadguard.core import guard, load
 from loadguard.core.assign import assign_all, is_torchs_own
 from loadguard.core.holes import lacks_value, offloaded_modules
+from loadguard.core.keys import saved_key
 from loadguard.core.repair import blank, mend
 from loadguard.core.slots import ATTRIBUTE, NON_PERSISTENT, PARAMETER, SAVED, Slot, slots
 from loadguard.core.tensors import plain_torch
@@ -39,6 +40,8 @@ def load_state_dict(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwa
     assigned = assign_all(model, held, state) if on_meta and call.get("assign") and is_torchs_own(wrapped) else None
     del held, holes, on_meta  # torch frees each tensor as it assigns the next
     result = nn.modules.module._IncompatibleKeys([], []) if assigned else wrapped(*args, **kwargs)
+    if assigned and ties.groups:  # a module that is held under two names keeps what was assigned last
+        assigned = [slot.now() for slot in assigned]
     if needs_care:
         _make_whole(model, assigned or slots(model), ties, had_holes)
     return result
@@ -74,11 +77,12 @@ def _make_room(held: list[Slot], on_meta: list[Slot], state: Mapping[str, Any], 
     device = next(weights, source).device
     # A module may read a tensor from keys of its own, such as the `weight._data` of a quantized layer.
     parents = {key.rpartition(".")[0] for key in state if isinstance(key, str)}
+    keys = [slot.name if slot.name in state else saved_key(slot.name) for slot in on_meta]
     wanted = {
         id(slot.tensor): slot.tensor
-        for slot in on_meta
+        for slot, key in zip(on_meta, keys, strict=True)
         if not nn.parameter.is_lazy(slot.tensor)
-        and (_is_real(state[slot.name]) if slot.name in state else strict or slot.name in parents)
+        and (_is_real(state[key]) if key in state else strict or key in parents)
     }
     rooms = {key: _with_memory(tensor, device) for key, tensor in wanted.items()}
     placed = [slot._replace(tensor=rooms[id(slot.tensor)]) for slot in on_meta if id(slot.tensor) in rooms]

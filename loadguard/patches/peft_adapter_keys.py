@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from loadguard.core import load
-from loadguard.core.keys import rematch, rerouted
+from loadguard.core.keys import rematch, rerouted, saved_key
 from loadguard.core.slots import slots
 from loadguard.patches._calls import Args, Function, Kwargs, named
 from loadguard.patches._transformers import levels
@@ -18,7 +18,8 @@ def set_peft_model_state_dict(wrapped: Function, _: None, args: Args, kwargs: Kw
     model, state = call["model"], call["peft_model_state_dict"]
     # An adapter's file spells its names without these segments.
     unsaved = {call.get("adapter_name", "default"), "modules_to_save"}
-    names = {".".join(s for s in slot.name.split(".") if s not in unsaved) for slot in slots(model, attributes=False)}
+    paths = (saved_key(slot.name).split(".") for slot in slots(model, attributes=False))
+    names = {".".join(segment for segment in path if segment not in unsaved) for path in paths}
     prefix = "" if any(name.startswith(_PREFIX) for name in names) else _PREFIX
     keys = {key.removeprefix(prefix): key for key in state}
     if keys.keys() <= names:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 import re
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
 
-from loadguard.catalogue import within
 from loadguard.core import load, swaps
 from loadguard.core.damage import safetensors_keys
 from loadguard.core.keys import require_match, rerouted, route
@@ -87,7 +85,7 @@ def _fix_before_4_48(key: str) -> str:
 
 def _drops_weight_norm(call: Kwargs) -> bool:
     """Before 4.45 only a hook of torch's renames `weight_g`, and the loader for meta models does not run hooks."""
-    return bool(call.get("low_cpu_mem_usage")) and within(_version(), "<4.45")
+    return bool(call.get("low_cpu_mem_usage")) and _transformers.version_is("<4.45")
 
 
 def _stock_routes(renamed: Mapping[str, str], names: Mapping[str, Any], model: Any) -> dict[str, str]:
@@ -107,6 +105,12 @@ def _load(running: load.Load, wrapped: Function, call: Kwargs, keys: list[str], 
     stock = _stock_routes({key: rename(key) for key in keys}, names, model)
     if _drops_weight_norm(call):
         stock = {key: name for key, name in stock.items() if not key.endswith(("weight_g", "weight_v"))}
+    if _transformers.version_is(
+        "<4.45"
+    ):  # a model with the old weight_norm has these very names, and they are left alone
+        as_saved = _stock_routes({key: key for key in keys}, names, model)
+        stems = {key: key[:-2] for key in as_saved if key.endswith(("weight_g", "weight_v"))}
+        stock |= {key: as_saved[key] for key, stem in stems.items() if rename(stem) == stem}
     routes = route(keys, names, rename, model.base_model_prefix, lambda: _transformers.levels(model))
     changed = {key: name for key, name in routes.items() if stock.get(key) != name}
     is_right = not changed and not _trips_over([key for key in keys if key not in routes], names, call)
@@ -128,11 +132,7 @@ def _trips_over(unused: list[str], names: Mapping[str, Any], call: Kwargs) -> bo
 
 def _looks_up_every_key(call: Kwargs) -> bool:
     device_map = call.get("device_map") or {}
-    return "disk" in device_map.values() and "" not in device_map and within(_version(), "<4.57")
-
-
-def _version() -> str:
-    return str(sys.modules["transformers"].__version__)
+    return "disk" in device_map.values() and "" not in device_map and _transformers.version_is("<4.57")
 
 
 def _give_scalars_memory(on_meta: list[Slot], loaded: set[str]) -> None:

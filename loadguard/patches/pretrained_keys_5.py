@@ -67,8 +67,13 @@ class _Router:
             stock_name = self._stock_name(key)
             if key not in self.routes and stock_name in self.names and stock_name not in self.taken:
                 self.routes[key] = stock_name
-            elif self.routes.get(key, stock_name) != stock_name:
+            elif self.routes.get(key, stock_name) != stock_name and not self._stock_keeps(key, stock_name):
                 self.changed[key] = self.routes[key]
+
+    def _stock_keeps(self, key: str, stock_name: str) -> bool:
+        """Since 5.3, transformers itself undoes a renaming that takes a key from its own tensor to nowhere."""
+        is_undone = self.routes[key] == key and stock_name not in self.names
+        return is_undone and _transformers.version_is(">=5.3")
 
     def _stock_name(self, key: str) -> str:
         name = self.renamed[key][0]

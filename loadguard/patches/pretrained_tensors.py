@@ -23,6 +23,9 @@ from loadguard.patches import _transformers
 from loadguard.patches._calls import Args, Function, Kwargs, named, source_of
 from loadguard.report import Finding
 
+# What nn.Buffer sets. transformers' replacement lacks them, so assigning it to a module makes a plain attribute.
+_BUFFER_FLAGS = frozenset({"_is_buffer", "persistent"})
+
 
 class _Model(Subject):
     def __init__(self, running: load.Load, model: nn.Module, device_map: Any) -> None:
@@ -73,7 +76,30 @@ def load_4(wrapped: Function, _: type, args: Args, kwargs: Kwargs) -> Any:
             loaded = set(running.routes.values())
             _mark_missing(subject, [slot for slot in subject.before if slot.name not in loaded])
         subject.retie()  # before tie_weights() copies a meta embedding over a loaded head
+    if running.routes is not None and _transformers.version_is("<4.56"):
+        _tie_inner_heads(subject, set(running.routes.values()))
     return result
+
+
+def _tie_inner_heads(subject: _Model, loaded: set[str]) -> None:
+    """Before 4.56 a load ties only the outermost model, so an inner head that was saved as a tie comes back random."""
+    saved = dict(subject.saved_now())
+    filled = {id(tensor) for name, tensor in saved.items() if name in loaded}
+    missing = [name for name, tensor in saved.items() if id(tensor) not in filled]
+    if not missing:
+        return
+    tables = {saved[name].shape for name in loaded & saved.keys() if isinstance(subject.names[name][0], nn.Embedding)}
+    inner = tuple(prefix for prefix, _ in _transformers.submodels(subject.model) if prefix)
+    heads = [name for name in missing if name.startswith(inner) and saved[name].shape in tables]
+    twin = {slot.name: slot.tensor for slot in subject.twin()} if heads else {}
+    sources = {id(twin[name]): name for name in loaded & twin.keys()}
+    repairs = []
+    for name in heads:
+        if source := sources.get(id(twin.get(name))):
+            module, key = subject.names[name]
+            module._parameters[key] = saved[source]
+            repairs.append(Finding("tied", name, "shares its data again"))
+    load.note_repairs(subject.model, repairs)
 
 
 def set_tensor_4(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
@@ -184,9 +210,14 @@ def _prefill(subject: _Model, unloaded: list[Slot]) -> None:
     devices, repairs = {}, []
     for old in unloaded:
         new = old.now()
+        if old.kind == ATTRIBUTE and new is not old:
+            continue  # the module's own doing: an RNN lists each weight that it is given
         fits = storage_of(new.tensor) is not None and new.tensor.shape == old.tensor.shape
         if not new.tensor.is_meta:
             devices[old.name] = new.tensor.device
+        if old.kind not in SAVED and new is not old:
+            for flag in _BUFFER_FLAGS - vars(new.tensor).keys():
+                vars(old.tensor).pop(flag, None)
         if old.name in views or (not fits and (old.kind in SAVED or old.tensor.is_meta)):
             _mark_unfilled(old, new, None)
         elif not old.tensor.is_meta:
