@@ -161,6 +161,7 @@ PATCHES = (
             _transformers_loader("from_pretrained"),
             Target(_TRANSFORMERS, _LOAD, "load_4", ("model", "state_dict", "device_map", "dtype"), "<5"),
             Target(_TRANSFORMERS, "PreTrainedModel._initialize_weights", "initialize_4", ("module",), "<5"),
+            Target(_TRANSFORMERS, "set_initialized_submodules", "flag_loaded_4", ("model",), ">=4.49,<4.57"),
             Target(_TRANSFORMERS, "_load_parameter_into_model", "set_tensor_4", ("model", "param_name"), ">=4.51,<5"),
             Target(_TRANSFORMERS, _LOAD, "load_5", ("model", "load_config"), ">=5"),
             Target(
@@ -333,7 +334,6 @@ PATCHES = (
             Target(_TRANSFORMERS, "_get_dtype", "begin_building", versions=">=4.56"),
             Target(_TRANSFORMERS, _LOAD, "end_building"),
             Target(_TRANSFORMERS, "PreTrainedModel._from_config", "alone"),
-            Target(_TRANSFORMERS, "PreTrainedModel._initialize_weights", "initialize_module", ("module",), "<5"),
             Target(_TRANSFORMERS, "PreTrainedModel.initialize_weights", "alone", versions=">=5"),
             Target(_INITIALIZATION, "no_tie_weights", "no_tie_weights", versions=">=5.1"),
             Target(_INITIALIZATION, "meta_device_safe_creation_ops", "safe_creation_ops", versions=">=5.5"),

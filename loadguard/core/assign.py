@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from loadguard.core import swaps
-from loadguard.core.slots import PARAMETER, SAVED, Slot, modules
+from loadguard.core.slots import PARAMETER, SAVED, Slot, all_modules
 
 _TORCH = nn.modules.module
 _STEPS = ("_load_from_state_dict", "set_extra_state", "__setattr__", "register_parameter", "register_buffer")
@@ -25,7 +25,7 @@ def assign_all(model: nn.Module, held: list[Slot], state: Mapping[str, Any]) -> 
     saved = [slot for slot in held if slot.kind in SAVED]
     if len(saved) != len(state) or not all(_fits(slot.tensor, state.get(slot.name)) for slot in saved):
         return None
-    if not _only_assigns(module for _, module in modules(model)):
+    if not _only_assigns(all_modules(model)):
         return None
     assigned = []
     for slot in held:
@@ -47,7 +47,7 @@ def assign_one(module: nn.Module, key: str, value: Any) -> bool:
 
 
 def _assign(module: nn.Module, key: str, old: Tensor, value: Tensor, is_parameter: bool) -> Tensor:
-    new = nn.Parameter(value, old.requires_grad) if is_parameter else value
+    new = Tensor._make_subclass(nn.Parameter, value, old.requires_grad) if is_parameter else value
     (module._parameters if is_parameter else module._buffers)[key] = new
     return new
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from loadguard.core.calls import tensors_in
 from loadguard.core.holes import find_holes, hole_findings
 from loadguard.core.repair import mend
-from loadguard.core.slots import ATTRIBUTE, BUFFER, NON_PERSISTENT, PARAMETER, Slot, modules, slots
+from loadguard.core.slots import ATTRIBUTE, BUFFER, NON_PERSISTENT, PARAMETER, Slot, all_modules, modules, slots
 from loadguard.core.streams import is_constructing
 from loadguard.core.tensors import plain_torch, storage_of, storages_of, under_meta
 from loadguard.report import LoadError, log_repairs
@@ -64,7 +64,7 @@ def pass_on(old: Tensor, new: Tensor) -> None:
 
 def arm(model: nn.Module, holes: list[Slot]) -> None:
     """Guard `model` and each module that holds or gathers one of `holes`, and no other module in it."""
-    for _, module in modules(model):
+    for module in all_modules(model):
         if module._forward_pre_hooks:
             _disarm(module)
     if not (holes and enabled):
@@ -134,7 +134,7 @@ def _check(module: nn.Module) -> None:
         or any(tensor.is_meta or type(tensor).__name__ == "FakeTensor" for tensor in inputs)
     ):
         return  # counting shapes or FLOPs
-    root = next((outer for outer in reversed(running) if any(module is m for _, m in modules(outer))), module)
+    root = next((outer for outer in reversed(running) if any(module is m for m in all_modules(outer))), module)
     with plain_torch():
         _follow_parameters(root)
         held = slots(root)
@@ -156,7 +156,7 @@ def _check(module: nn.Module) -> None:
 
 
 def _within(module: nn.Module, holes: list[Slot]) -> list[Slot]:
-    inside = {id(inner) for _, inner in modules(module)}
+    inside = set(map(id, all_modules(module)))
     return [slot for slot in holes if id(slot.module) in inside]
 
 

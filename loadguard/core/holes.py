@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from loadguard.core import canary
 from loadguard.core.log import Ref, ref_of
-from loadguard.core.slots import ATTRIBUTE, SAVED, Slot, modules
+from loadguard.core.slots import ATTRIBUTE, SAVED, Slot, all_modules
 from loadguard.core.tensors import storage_of
 from loadguard.report import Finding
 
@@ -54,8 +54,8 @@ def _is_recomputed(slot: Slot) -> bool:
 def offloaded_modules(model: nn.Module) -> set[int]:
     """The ids of the modules whose weights a hook fetches for each call."""
     found: set[int] = set()
-    for _, module in modules(model):
-        for hook in _flattened(vars(module).get("_hf_hook")):
+    for module in [module for module in all_modules(model) if "_hf_hook" in vars(module)]:
+        for hook in _flattened(module._hf_hook):
             if getattr(hook, "offload", False):
                 found.update(map(id, module.modules() if getattr(hook, "place_submodules", False) else [module]))
     return found

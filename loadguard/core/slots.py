@@ -78,9 +78,19 @@ def modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     while pending:
         prefix, module = entry = pending.pop()
         yield entry
-        for key, child in list(module._modules.items())[::-1]:
-            if child is not None:
-                pending.append((f"{prefix}{key}.", child))
+        if module._modules:
+            for key, child in list(module._modules.items())[::-1]:
+                if child is not None:
+                    pending.append((f"{prefix}{key}.", child))
+
+
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """The same modules with no names and in no order, several times faster."""
+    found = [model]
+    for module in found:
+        if module._modules:
+            found += [child for child in module._modules.values() if child is not None]
+    return found
 
 
 def slots(model: nn.Module, *, recurse: bool = True, attributes: bool = True) -> list[Slot]:

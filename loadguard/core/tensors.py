@@ -55,7 +55,9 @@ def layout_of(tensor: Tensor) -> tuple[Any, ...]:
 def like(template: Tensor, data: Tensor) -> Tensor:
     """`data` in the role of `template`: a parameter if that is one, with its attributes."""
     wants_grad = template.requires_grad and (data.is_floating_point() or data.is_complex())
-    if isinstance(template, nn.Parameter):
+    if type(template) is nn.Parameter and type(data) is Tensor:
+        result = Tensor._make_subclass(nn.Parameter, data, wants_grad)
+    elif isinstance(template, nn.Parameter):
         kind = type(template) if issubclass(type(template), nn.Parameter) else None
         ordinary = kind is not None and type(data) in _ORDINARY_TYPES
         result = Tensor._make_subclass(kind, data, wants_grad) if ordinary else nn.Parameter(data, wants_grad)

@@ -31,12 +31,6 @@ def alone(wrapped: Function, _: Any, args: Args, kwargs: Kwargs) -> Any:
         return wrapped(*args, **kwargs)
 
 
-def initialize_module(wrapped: Function, model: Any, args: Args, kwargs: Kwargs) -> Any:
-    if load.current() is None or getattr(args[0], "_is_hf_initialized", False):
-        return wrapped(*args, **kwargs)
-    return alone(wrapped, model, args, kwargs)
-
-
 def no_tie_weights(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
     return swaps.swapped({(_transformers.library().PreTrainedModel, "tie_weights"): lambda *args, **kwargs: None})
 

@@ -61,7 +61,9 @@ def _is_real(value: object) -> bool:
 
 
 def _refuse_offloaded(model: nn.Module, on_meta: list[Slot], state: Mapping[str, Any]) -> None:
-    offloaded = offloaded_modules(model) if any("_hf_hook" in vars(slot.module) for slot in on_meta) else ()
+    offloaded = offloaded_modules(model)
+    if not offloaded:
+        return
     if names := [slot.name for slot in on_meta if id(slot.module) in offloaded and _is_real(state.get(slot.name))]:
         cause = "offloaded and on the meta device, so the next forward would bring the old values back"
         remedy = "Load the weights before the model is offloaded, or remove its hooks first."

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from loadguard.core import canary, load, swaps
-from loadguard.core.log import forget
+from loadguard.core.log import entry_of, forget
 from loadguard.core.tensors import storage_of
 from loadguard.patches._calls import Args, Function, Kwargs, named
 
@@ -17,11 +17,11 @@ from loadguard.patches._calls import Args, Function, Kwargs, named
 def _skip(*args: Any, **kwargs: Any) -> Any:
     tensor = args[0] if args else kwargs.get("tensor")
     if isinstance(tensor, Tensor):
-        if not tensor.is_meta:
-            if load.current() is not None:
-                canary.plant(tensor)
-        elif (storage := storage_of(tensor)) is not None:
-            forget(storage)  # what was logged is no longer what the constructor computes
+        if tensor.is_meta:
+            if entry_of(storage := storage_of(tensor)):
+                forget(storage)  # what was logged is no longer what the constructor computes
+        elif load.current() is not None:
+            canary.plant(tensor)
     return tensor
 
 

@@ -1,0 +1,17 @@
+"""Leave no tensor on meta, uninitialised or untied after a transformers `from_pretrained`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from loadguard.core import load
+from loadguard.patches._calls import Args, Function, Kwargs, source_of
+from loadguard.patches.pretrained_tensors.version_4 import flag_loaded_4, initialize_4, load_4, set_tensor_4
+from loadguard.patches.pretrained_tensors.version_5 import initialize_5, load_5, move_missing_5
+
+__all__ = ["flag_loaded_4", "initialize_4", "initialize_5", "load_4", "load_5", "move_missing_5", "set_tensor_4"]
+
+
+def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
+    with load.loading(source_of(args, kwargs)):
+        return wrapped(*args, **kwargs)
