@@ -3,11 +3,13 @@
 import argparse
 import importlib.util
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 SECONDS_OF_LATER_LOADS = 1.5
 
@@ -58,6 +60,7 @@ def from_pretrained(folder, rounds):
 
     from loadguard.reproductions import tiny
 
+    transformers.utils.logging.disable_progress_bar()
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
     llama = transformers.LlamaConfig(num_hidden_layers=30, tie_word_embeddings=True, **sizes)
     builds = {
@@ -78,16 +81,22 @@ def from_pretrained(folder, rounds):
 
 
 def eager(folder, rounds):
-    for job in ("forward", "construction"):
-        compare(job, (job, []), {"stock": (job, [])}, rounds)
+    jobs = {"forward": ("forward", []), **{f"construction, width {n}": ("construction", [n]) for n in (64, 512)}}
+    # Whether glibc happens to keep freed weights for the next build would otherwise decide the result.
+    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="131072"):
+        for title, job in jobs.items():
+            compare(title, job, {"stock": job}, rounds)
 
 
 def scaling(folder, rounds):
-    times = {}
-    for tensors in (5_000, 50_000):
-        job = "experts", [tensors]
-        times[tensors] = compare(f"{tensors} tensors", job, {"stock meta recipe": job}, rounds)[0]["later"]
-    print(f"10 times the tensors take {times[50_000] / times[5_000]:.1f} times as long")
+    for collects in (True, False):
+        times = []
+        for tensors in (5_000, 50_000):
+            job = "experts", [tensors, collects]
+            guarded, others = compare(f"{tensors} tensors", job, {"stock": job}, rounds)
+            times.append((guarded["later"], others["stock"]["later"]))
+        ours, stock = (large / small for small, large in zip(*times, strict=True))
+        print(f"growth with Python's cycle collector {'on' if collects else 'off'}: {ours:.1f}, stock {stock:.1f}")
 
 
 def threads(folder, rounds):

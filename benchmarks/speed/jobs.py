@@ -2,10 +2,11 @@
 
 import gc
 import json
-import resource
+import re
 import sys
 import time
 import warnings
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -51,12 +52,12 @@ def from_pretrained(library, class_name, folder):
     return lambda: model_class.from_pretrained(folder)
 
 
-def encoder():
-    return nn.Sequential(*(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(12)))
+def encoder(width=64):
+    return nn.Sequential(*(nn.TransformerEncoderLayer(width, 4, 2 * width, batch_first=True) for _ in range(12)))
 
 
-def construction():
-    return encoder
+def construction(width):
+    return lambda: encoder(width)
 
 
 def forward():
@@ -71,7 +72,10 @@ def forward():
     return lambda: [model(inputs).shape for _ in range(20)]
 
 
-def experts(tensors):
+def experts(tensors, collects):
+    if not collects:
+        gc.disable()
+
     def build():
         layers = (nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(tensors // 50)) for _ in range(50))
         return nn.ModuleList(layers)
@@ -88,7 +92,8 @@ def experts(tensors):
 
 
 def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # getrusage would report the parent's peak if that was higher.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def main():

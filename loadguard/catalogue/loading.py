@@ -13,6 +13,7 @@ LIBRARIES = (
 
 _MODULE = "torch.nn.modules.module"
 _TRANSFORMERS = "transformers.modeling_utils"
+_CORE_LOADING = "transformers.core_model_loading"
 _INITIALIZATION = "transformers.initialization"
 _DIFFUSERS = "diffusers.models.modeling_utils"
 _DIFFUSERS_CONFIG = "diffusers.configuration_utils"
@@ -20,6 +21,7 @@ _SINGLE_FILE = "diffusers.loaders.single_file"
 _ACCELERATE = "accelerate.utils.modeling"
 
 _LOAD = "PreTrainedModel._load_pretrained_model"
+_CONVERT = "convert_and_load_state_dict_in_model"
 _INITIALIZE_MISSING = "PreTrainedModel._initialize_missing_keys"
 
 
@@ -171,6 +173,7 @@ PATCHES = (
                 ("missing_keys",),
                 ">=5",
             ),
+            Target(_CORE_LOADING, _CONVERT, "convert_5", ("state_dict", "load_config"), ">=5"),
             Target(_TRANSFORMERS, _INITIALIZE_MISSING, "initialize_5", versions=">=5"),
         ),
         needs=("meta-record", "empty-weights"),
@@ -208,12 +211,7 @@ PATCHES = (
         "A head's tensor trades places with the base model's, and keys with a wrapper's prefix reach no tensor.",
         {"transformers": ">=5"},
         (
-            Target(
-                "transformers.core_model_loading",
-                "convert_and_load_state_dict_in_model",
-                "convert_and_load",
-                ("model", "state_dict", "load_config"),
-            ),
+            Target(_CORE_LOADING, _CONVERT, "convert_and_load", ("model", "state_dict", "load_config")),
             Target("transformers.integrations.accelerate", "accelerate_disk_offload", "disk_offload", ("model",)),
         ),
         needs=("pretrained-tensors",),
@@ -328,6 +326,9 @@ PATCHES = (
         "Loads in threads get each other's dtype, and a failed or overlapping load leaves the process changed.",
         {"torch": "", "transformers": "", "diffusers": ""},
         (
+            _transformers_loader("in_turn"),
+            _diffusers_loader("in_turn"),
+            Target("diffusers.pipelines.pipeline_utils", "DiffusionPipeline.from_pretrained", "in_turn"),
             Target("torch", "set_default_dtype", "begin_building"),
             Target("transformers.utils.generic", "ContextManagers.__enter__", "begin_building"),
             Target(_TRANSFORMERS, "_get_torch_dtype", "begin_building", versions=">=4.50,<4.56"),

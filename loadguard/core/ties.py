@@ -17,16 +17,18 @@ class Ties:
     """Keeps alive only the tensors that are held under several names."""
 
     def __init__(self, held: list[Slot]) -> None:
+        first: dict[int, Slot] = {}
         sharing: dict[int, list[Slot]] = {}
         for slot in held:
             storage = storage_of(slot.tensor)
-            sharing.setdefault(id(slot.tensor if storage is None else storage), []).append(slot)
+            data = id(slot.tensor if storage is None else storage)
+            if first.setdefault(data, slot) is not slot:
+                sharing.setdefault(data, [first[data]]).append(slot)
         self.groups: list[dict[str, tuple[Tensor, Any]]] = []  # the saved names of one tensor -> object, storage
         self.views: list[_View] = []
         self.members: list[Slot] = []
         for group in sharing.values():
-            if len(group) > 1:
-                self._note(group)
+            self._note(group)
 
     def _note(self, group: list[Slot]) -> None:
         saved = sorted((slot for slot in group if slot.kind in SAVED), key=lambda slot: slot.kind != PARAMETER)

@@ -16,10 +16,11 @@ from loadguard.patches._calls import Args, Function, Kwargs
 def register_parameter(original: Function, switch: Any) -> Function:
     guard.enabled = switch
     is_compiling = torch.compiler.is_compiling
+    modes = torch._C._len_torch_function_stack  # under a mode, even `is_meta` is a call into Python
 
     def register(self: nn.Module, name: str, param: Any) -> None:
         original(self, name, param)
-        if param is not None and not is_compiling():
+        if param is not None and not is_compiling() and (modes() or param.is_meta):
             _watch_if_meta(self, name, param)
 
     return register

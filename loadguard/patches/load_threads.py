@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from loadguard.core import load, swaps
+from loadguard.core.turns import turn
 from loadguard.core.window import Window
 from loadguard.patches import _transformers
 from loadguard.patches._calls import Args, Function, Kwargs
@@ -28,6 +29,11 @@ def end_building(wrapped: Function, _: Any, args: Args, kwargs: Kwargs) -> Any:
 def alone(wrapped: Function, _: Any, args: Args, kwargs: Kwargs) -> Any:
     """For a step that computes under the default dtype, or swaps it or `torch.nn.init`, in a load or out of one."""
     with Window():
+        return wrapped(*args, **kwargs)
+
+
+def in_turn(wrapped: Function, _: Any, args: Args, kwargs: Kwargs) -> Any:
+    with turn():
         return wrapped(*args, **kwargs)
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
-from loadguard.core import canary, load
+from loadguard.core import canary, load, swaps
 from loadguard.core.holes import is_intended
 from loadguard.core.log import Ref, ref_of, version_of
 from loadguard.core.repair import device_finder, fill
@@ -20,6 +23,7 @@ from loadguard.report import Finding
 
 # What nn.Buffer sets. transformers' replacement lacks them, so assigning it to a module makes a plain attribute.
 _BUFFER_FLAGS = frozenset({"_is_buffer", "persistent"})
+_SAFETENSORS_DTYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
 def load_5(wrapped: Function, _: type, args: Args, kwargs: Kwargs) -> Any:
@@ -41,6 +45,25 @@ def load_5(wrapped: Function, _: type, args: Args, kwargs: Kwargs) -> Any:
             )
         missing -= names
     return result
+
+
+def convert_5(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
+    """Handing each tensor to a worker thread costs more than mapping it. Saving that pays for our checks."""
+    call = named(wrapped, args, kwargs)
+    if not _is_only_mapped(call["state_dict"], call["load_config"]):
+        return wrapped(*args, **kwargs)
+    # With no pool the loader takes the path that HF_DEACTIVATE_ASYNC_LOAD selects.
+    with swaps.swapped({(sys.modules["transformers.core_model_loading"], "ThreadPoolExecutor"): lambda **_: None}):
+        return wrapped(*args, **kwargs)
+
+
+def _is_only_mapped(state: Mapping[str, Any], config: Any) -> bool:
+    """Whether every tensor stays on the CPU in the dtype of its safetensors file, so that none is read or copied."""
+    on_cpu = all(str(place) == "cpu" for place in (config.device_map or {}).values())
+    if not on_cpu or config.hf_quantizer or config.device_mesh or sys.platform == "win32":
+        return False
+    stored = {value.get_dtype() if hasattr(value, "get_dtype") else "F?" for value in state.values()}
+    return {name for name in stored if "F" in name} <= {_SAFETENSORS_DTYPES.get(config.dtype)}
 
 
 def move_missing_5(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
