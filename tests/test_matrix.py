@@ -13,7 +13,7 @@ TOX.read(Path(__file__).parents[1] / "tox.ini")
 STACKS = {
     name.removeprefix("testenv:"): dict(re.findall(r"(\S+)==(\S+)", section["deps"]))
     for name, section in TOX.items()
-    if name.startswith("testenv:") and name not in ("testenv:lint", "testenv:example")
+    if name.startswith("testenv:") and name != "testenv:lint"
 }
 
 

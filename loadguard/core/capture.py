@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from loadguard.core import streams
 from loadguard.core.calls import is_random, map_leaves, tensors_in
 from loadguard.core.log import Ref, Step, entry_of, forget, log, new_id, ref_of, version_of
+from loadguard.core.stack import constructors_running, is_forward_pass
 from loadguard.core.tensors import SMALL_BYTES, storage_of
 
 # A forward pass makes long chains and repeats its writes. Below this depth it is not worth asking if we are in one.
@@ -76,11 +76,11 @@ class Call:
         reads = [ref for ref in self.refs.values() if ref is not None]
         if len(reads) < len(self.refs) or any(storage is None for storage in self.storages):
             return None
-        if any(ref.step and ref.step.depth > _SHALLOW for ref in reads) and _is_forward_pass():
+        if any(ref.step and ref.step.depth > _SHALLOW for ref in reads) and is_forward_pass():
             return None
         # Copying a checkpoint into meta parameters must not keep the checkpoint alive.
         large = any(not tensor.is_meta and tensor.nbytes > SMALL_BYTES for tensor in self.operands)
-        if large and any(isinstance(t, nn.Parameter) for t in self.operands) and not streams.is_constructing():
+        if large and any(isinstance(t, nn.Parameter) for t in self.operands) and not constructors_running():
             return None
         args, kwargs = map_leaves(self._frozen, self.arguments)
         return make_step(self.func, args, kwargs, reads, [ref for t in targets if (ref := self.refs[id(t)])])
@@ -90,10 +90,3 @@ class Call:
         if isinstance(leaf, Tensor):
             return self.refs.get(id(leaf)) or leaf.detach().to("cpu", copy=True)
         return leaf.copy() if hasattr(leaf, "__array_interface__") and hasattr(leaf, "copy") else leaf
-
-
-def _is_forward_pass() -> bool:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name not in ("forward", "__init__"):
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == "forward" and not streams.is_constructing()

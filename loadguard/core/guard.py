@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from loadguard.core.calls import tensors_in
 from loadguard.core.holes import find_holes, hole_findings
 from loadguard.core.repair import mend
 from loadguard.core.slots import ATTRIBUTE, BUFFER, NON_PERSISTENT, PARAMETER, Slot, all_modules, modules, slots
-from loadguard.core.streams import is_constructing
+from loadguard.core.stack import constructors_running, running_calls
 from loadguard.core.tensors import plain_torch, storage_of, storages_of, under_meta
 from loadguard.report import LoadError, log_repairs
 
@@ -127,10 +125,10 @@ def _check(module: nn.Module) -> None:
     if not enabled:
         _disarm(module)
         return
-    running, inputs = _running_calls()
+    running, inputs = running_calls()
     if (
         under_meta()
-        or is_constructing()
+        or constructors_running()
         or any(tensor.is_meta or type(tensor).__name__ == "FakeTensor" for tensor in inputs)
     ):
         return  # counting shapes or FLOPs
@@ -173,19 +171,6 @@ def _modules_due(module: nn.Module) -> set[int]:
             due.add(id(inner))
             pending += inner.children()
     return due
-
-
-def _running_calls() -> tuple[list[nn.Module], list[Tensor]]:
-    """The modules whose methods are running, innermost first, and all their inputs."""
-    running, inputs = [], []
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), nn.Module):
-            running.append(frame.f_locals["self"])
-            call = inspect.getargvalues(frame)
-            inputs += tensors_in([call.locals.get(name or "") for name in (*call.args, call.varargs, call.keywords)])
-        frame = frame.f_back
-    return running, inputs
 
 
 def _follow_parameters(model: nn.Module) -> None:

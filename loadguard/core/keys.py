@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from loadguard.report import Finding, LoadError
+from loadguard.report import Finding
 
 # The child names that torch's own wrappers add: (Distributed)DataParallel, compile, checkpointing and FSDP.
 _UNSAVED_WRAPPERS = frozenset({"_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_fpw_module"})  # not in keys
@@ -125,11 +125,3 @@ def rerouted(routes: Mapping[str, str]) -> list[Finding]:
         else Finding("renamed", f"{key} -> {name}", "renamed to fit the model")
         for key, name in routes.items()
     ]
-
-
-def require_match(keys: Collection[str], names: Collection[str], routes: Collection[str], where: str) -> None:
-    """A checkpoint of which no key fits would give a random model."""
-    if keys and names and not routes:
-        cause = f"no key of the checkpoint names a tensor of the model, which has names like {next(iter(names))}"
-        remedy = "Check that the checkpoint is for this class, or rename its keys."
-        raise LoadError(Finding("unmatched", key, cause, remedy, where) for key in keys)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from loadguard.core import swaps
+from loadguard.core.stack import constructors_running
 from loadguard.core.tensors import under_meta
 from loadguard.core.window import Window, lending_to_helpers, own_window
 from loadguard.report import Finding, log_repairs
@@ -18,10 +20,14 @@ if TYPE_CHECKING:
     from loadguard.core.subject import Subject
 
 
+def where(model: nn.Module | type, source: object = None) -> str:
+    name = (model if isinstance(model, type) else type(model)).__name__
+    return f"{name} from {source}" if isinstance(source, (str, os.PathLike)) else name
+
+
 class Load:
     def __init__(self, source: object) -> None:
-        # The folder, repository or pipeline component.
-        self.source = str(source) if isinstance(source, str) or hasattr(source, "__fspath__") else ""
+        self.source = source  # the folder, repository or pipeline component
         # Called under a meta context or init_empty_weights, the loader is asked for an empty model.
         self.is_shapes_only = under_meta() or swaps.is_swapped(swaps.REGISTER_PARAMETER)
         self.subjects: list[Subject] = []
@@ -34,10 +40,11 @@ class Load:
         self.routes: dict[str, str] | None = None  # key -> name
         self.checks: list[Callable[[Subject], None]] = []  # run on each model before its holes are filled
         self._window = Window()
+        self._outer_constructors = constructors_running()
 
-    def where(self, model: nn.Module | type) -> str:
-        name = (model if isinstance(model, type) else type(model)).__name__
-        return f"{name} from {self.source}" if self.source else name
+    def is_in_constructor(self) -> bool:
+        """Whether a constructor that this load called is running. One that called this load does not count."""
+        return constructors_running() > self._outer_constructors
 
     def subject_of(self, model: nn.Module) -> Subject | None:
         return next((subject for subject in self.subjects if subject.model is model), None)
@@ -92,8 +99,7 @@ def loading(source: object) -> Iterator[Load]:
 def note_repairs(model: nn.Module, repairs: Iterable[Finding]) -> None:
     """Log repairs now, or with the rest of the running load's."""
     load = _thread.load
-    where = type(model).__name__ if load is None else load.where(model)
-    placed = [repair._replace(where=where) for repair in repairs]
+    placed = [repair._replace(where=where(model, load and load.source)) for repair in repairs]
     if load is None:
         log_repairs(placed)
     else:

@@ -39,7 +39,8 @@ def observe(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], k
     handler = _handlers.get(func) or _handlers.setdefault(func, _handler_for(func))
     if handler is _inspection or sys._getframe(2).f_globals.get("__name__") in _META_KERNELS:
         return run(mode, func, types, args, kwargs)
-    asks_for_meta = kwargs.get("device") is not None and "meta" in sys._getframe(2).f_code.co_consts
+    # A literal device="meta", unlike a device that was passed in or taken from another tensor.
+    asks_for_meta = type(kwargs.get("device")) is str and "meta" in sys._getframe(2).f_code.co_consts
     result = handler(run, mode, func, types, args, kwargs)
     if asks_for_meta and isinstance(result, Tensor):
         mark_intended(result)

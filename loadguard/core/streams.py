@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 import threading
-from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from loadguard.core.log import Step, Stream
+from loadguard.core.stack import constructors_running
 
 
 class _Position:
@@ -31,18 +30,8 @@ _GENERATORS_FOLLOWED = 64
 _last_draws: dict[tuple[int, int], Step] = {}  # by explicit generator and the state that the draw left it in
 
 
-def is_constructing() -> bool:
-    """Whether a module's `__init__` is on this thread's stack."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module):
-            return True
-        frame = frame.f_back
-    return False
-
-
 def note_seed(recording: bool) -> None:
-    _positions.seeded = _Position(torch.get_rng_state()) if recording and is_constructing() else None
+    _positions.seeded = _Position(torch.get_rng_state()) if recording and constructors_running() else None
 
 
 def stream_for(generator: Any) -> Stream | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from loadguard.core import guard
 from loadguard.core.holes import find_holes, hole_findings, is_intended, lacks_value, recipe_of
-from loadguard.core.load import Load, note_repairs
+from loadguard.core.load import Load, note_repairs, where
 from loadguard.core.repair import deliver, device_finder, fill, mend
-from loadguard.core.slots import ATTRIBUTE, BUFFER, NON_PERSISTENT, SAVED, Slot, slots
+from loadguard.core.slots import ATTRIBUTE, BUFFER, NON_PERSISTENT, SAVED, Slot, all_modules, slots
 from loadguard.core.tensors import CPU, plain_torch
 from loadguard.core.ties import Ties
 from loadguard.core.twin import build_twin, recipes_from
@@ -30,7 +30,7 @@ def place_of(device_map: Mapping[str, Any] | None, name: str) -> str:
 
 class Subject:
     def __init__(self, load: Load, model: nn.Module) -> None:
-        self.load, self.model, self.where = load, model, load.where(model)
+        self.load, self.model, self.where = load, model, where(model, load.source)
         with plain_torch():
             self.before = slots(model)
             self.ties = Ties(self.before)
@@ -68,6 +68,22 @@ class Subject:
         self.is_whole = not awaited
         if (awaited or self.may_stay_empty) and not before_offload:
             guard.arm(self.model, awaited)
+
+    def require_match(self, keys: Collection[str], routes: Collection[str]) -> None:
+        """A checkpoint of which no key fits would give a random model."""
+        if keys and self.names and not routes and not self._renames_keys_itself():
+            cause = (
+                f"no key of the checkpoint names a tensor of the model, which has names like {next(iter(self.names))}"
+            )
+            remedy = "Check that the checkpoint is for this class, or rename its keys."
+            raise LoadError(Finding("unmatched", key, cause, remedy, self.where) for key in keys)
+
+    def _renames_keys_itself(self) -> bool:
+        """The loaders for a model with real weights run its hooks and overrides, which may take any keys."""
+        return not any(slot.kind in SAVED for slot in self.before) and any(
+            module._load_state_dict_pre_hooks or not module._load_from_state_dict.__module__.startswith("torch.")
+            for module in all_modules(self.model)
+        )
 
     def retie(self) -> list[Finding]:
         return self.ties.retie([slot.now() for slot in self.ties.members])

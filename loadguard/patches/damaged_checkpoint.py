@@ -27,12 +27,12 @@ def _explaining(wrapped: Function, where: str, args: Args, kwargs: Kwargs) -> An
 
 
 def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
-    return _explaining(wrapped, load.Load(source_of(args, kwargs)).where(cls), args, kwargs)
+    return _explaining(wrapped, load.where(cls, source_of(args, kwargs)), args, kwargs)
 
 
 def load_checkpoint_in_model(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
     call = named(wrapped, args, kwargs)
-    return _explaining(wrapped, load.Load(call["checkpoint"]).where(call["model"]), args, kwargs)
+    return _explaining(wrapped, load.where(call["model"], call["checkpoint"]), args, kwargs)
 
 
 def transformers_files(wrapped: Function, _: type, args: Args, kwargs: Kwargs) -> Any:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from torch import nn
 
-from loadguard.core import load, streams
+from loadguard.core import load
 from loadguard.core.holes import hole_findings
-from loadguard.core.keys import require_match
 from loadguard.core.slots import SAVED
 from loadguard.core.subject import Subject
 from loadguard.patches._calls import Args, Function, Kwargs, named, source_of
@@ -38,7 +38,7 @@ def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) ->
 
 def _require_match(subject: Subject) -> None:
     keys = [key for keys in subject.load.read.values() for key in keys]
-    require_match(keys, subject.names, subject.routes, subject.where)
+    subject.require_match(keys, subject.routes)
 
 
 def from_single_file(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
@@ -51,14 +51,14 @@ def from_single_file(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -
 def single_file_component(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
     outer = load.current()
     name = named(wrapped, args, kwargs).get("name")
-    source = outer.source if outer else "a single file"
+    source = outer.source if outer and isinstance(outer.source, (str, os.PathLike)) else "a single file"
     with load.loading(f"{source} ({name})" if name else source):
         return wrapped(*args, **kwargs)
 
 
 def from_config(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
     running = load.current()
-    if running is None or not issubclass(cls, nn.Module) or streams.is_constructing():
+    if running is None or not issubclass(cls, nn.Module) or running.is_in_constructor():
         return wrapped(*args, **kwargs)
     model = wrapped(*args, **kwargs)
     if isinstance(model, nn.Module) and running.subject_of(model) is None:

@@ -34,7 +34,7 @@ def dispatch_model(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> An
         repairs, holes = mend(model, held, draw=(BUFFER, NON_PERSISTENT, ATTRIBUTE), device_of=device_finder(held))
     load.note_repairs(model, repairs)
     if absent := [slot for slot in holes if slot.tensor.is_meta and slot.kind != ATTRIBUTE]:
-        raise LoadError(hole_findings(absent, running.where(model) if running else type(model).__name__))
+        raise LoadError(hole_findings(absent, load.where(model, running and running.source)))
     result = wrapped(**call)
     with plain_torch():
         guard.arm(model, find_holes(model, slots(model)))

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from loadguard.core import streams, swaps
+from loadguard.core import swaps
 from loadguard.core.load import current
 from loadguard.core.record import off_meta
 from loadguard.patches._calls import Args, Function, Kwargs
 
 
 def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
-    if not (current() is not None and streams.is_constructing()):
+    outer = current()
+    if outer is None or not outer.is_in_constructor():
         return wrapped(*args, **kwargs)
     transformers = sys.modules.get("transformers.modeling_utils")
     is_version_5 = hasattr(transformers, "LoadStateDictConfig") and issubclass(cls, transformers.PreTrainedModel)  # type: ignore[union-attr]

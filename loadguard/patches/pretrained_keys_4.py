@@ -11,7 +11,7 @@ from torch import nn
 
 from loadguard.core import load, swaps
 from loadguard.core.damage import safetensors_keys
-from loadguard.core.keys import require_match, rerouted, route
+from loadguard.core.keys import rerouted, route
 from loadguard.core.repair import blank
 from loadguard.core.slots import SAVED, Slot
 from loadguard.core.tensors import CPU
@@ -115,7 +115,7 @@ def _load(running: load.Load, wrapped: Function, call: Kwargs, keys: list[str], 
     changed = {key: name for key, name in routes.items() if stock.get(key) != name}
     is_right = not changed and not _trips_over([key for key in keys if key not in routes], names, call)
     running.routes = stock if is_right else routes
-    require_match(keys, names, running.routes, running.where(model))
+    subject.require_match(keys, running.routes)
     _give_scalars_memory([slot for slot in subject.before if slot.kind in SAVED], set(running.routes.values()))
     if is_right:
         return wrapped(**call)

@@ -9,7 +9,7 @@ from typing import Any
 
 from loadguard.core import load, swaps
 from loadguard.core.damage import safetensors_keys
-from loadguard.core.keys import require_match, rerouted, route
+from loadguard.core.keys import rerouted, route
 from loadguard.patches import _transformers
 from loadguard.patches._calls import Args, Function, Kwargs, named
 
@@ -22,7 +22,7 @@ def convert_and_load(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> 
     model, keys = call["model"], call["state_dict"].keys()
     router = _Router(running, model, keys, call["load_config"].weight_mapping)
     running.routes = router.routes
-    require_match(keys, router.names, router.routes, running.where(model))
+    running.subjects[0].require_match(keys, router.routes)
     load.note_repairs(model, rerouted(router.changed))
     with router.in_use():
         return wrapped(*args, **kwargs)

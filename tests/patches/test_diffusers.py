@@ -146,6 +146,16 @@ def test_computed_tensors_and_ties_match_an_eager_build(tmp_path, options, lacki
     require_same(Custom.from_pretrained(tmp_path, **options), eager)
 
 
+def test_a_load_inside_the_users_own_constructor_is_guarded_too(tmp_path):
+    class Trainer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = Custom.from_pretrained(tmp_path)
+
+    eager = save_custom(tmp_path, "net.head.weight")
+    require_same(Trainer().model, eager)
+
+
 def test_a_missing_weight_is_refused_unless_the_model_is_built_eagerly(tmp_path):
     save_custom(tmp_path, "proj.weight")
     with pytest.raises(LoadError, match=r"proj\.weight"):

@@ -268,6 +268,21 @@ def test_a_checkpoint_of_which_no_key_matches_is_an_error(tmp_path):
         type(eager).from_pretrained(tmp_path)
 
 
+@pytest.mark.skipif(not within(transformers.__version__, "<4.51"), reason="later loaders run no hooks")
+def test_a_model_whose_hook_renames_every_key_is_no_fault(tmp_path):
+    def rename(state, *_):
+        state.update({key.removeprefix("old."): value for key, value in list(state.items())})
+
+    class Renaming(Growing):
+        def __init__(self, config):
+            super().__init__(config)
+            self._register_load_state_dict_pre_hook(rename)
+
+    eager = trained(Renaming(Base.config_class()))
+    save(eager.state_dict(prefix="old."), tmp_path, eager.config)
+    require_same(Renaming.from_pretrained(tmp_path), eager)
+
+
 @BOTH_LOADERS
 def test_legacy_names_are_still_renamed(tmp_path, low_memory):
     eager = trained(transformers.BertModel(transformers.BertConfig(vocab_size=32, **tiny.SMALL)))

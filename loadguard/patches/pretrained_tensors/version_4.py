@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +13,7 @@ from loadguard.core import canary, load
 from loadguard.core.assign import assign_one
 from loadguard.core.shield import shielded
 from loadguard.core.slots import SAVED, Slot, slots
+from loadguard.core.stack import frames
 from loadguard.core.tensors import plain_torch
 from loadguard.core.window import Window
 from loadguard.patches import _transformers
@@ -89,9 +89,7 @@ def set_tensor_4(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
 
 def _builder(model: Any) -> Any:
     """Repeat the constructor call. Its arguments are only to be had from the frame that made it."""
-    frame = inspect.currentframe()
-    while frame is not None and not {"model_args", "model_kwargs"} <= set(frame.f_code.co_varnames):
-        frame = frame.f_back
+    frame = next((frame for frame in frames() if {"model_args", "model_kwargs"} <= set(frame.f_code.co_varnames)), None)
     if frame is None:
         return None
     args, kwargs = frame.f_locals["model_args"], frame.f_locals["model_kwargs"]
