@@ -46,7 +46,7 @@ def test_everything_lands_on_the_gpu(recipe):
 
 
 @pytest.mark.parametrize(
-    "move", [lambda m: m.to_empty(device="cuda"), lambda m: m.to_empty(device="cpu").cuda().half()]
+    "move", [lambda m: m.to_empty(device="cuda"), lambda m: m.to_empty(device="cpu").cuda().double()]
 )
 def test_unfilled_gpu_memory_raises_until_it_is_filled(move):
     model, ids = move(on_meta()), torch.tensor([1], device="cuda")

@@ -16,7 +16,7 @@ from loadguard.core.tensors import plain_torch, storage_of, storages_of, under_m
 from loadguard.report import LoadError, log_repairs
 
 enabled: object = False  # the switch of the patch, which its hooks outlive
-_COMPILER_PASSES_MODULES = bool(torch.__version__ >= "2.11")
+_COMPILER_PASSES_MODULES = bool(torch.__version__ >= "2.13")
 
 
 class _Lease:
