@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-SECONDS_OF_LATER_LOADS = 1.5
+SECONDS_OF_LATER_LOADS = 2
 
 
 def measure(job, arguments, guarded):
@@ -32,7 +32,7 @@ def compare(title, ours, others, rounds):
         ratios = "  ".join(f"{key} {guarded[key] / other[key]:.3f}" for key in guarded)
         absolute = f"{guarded['later'] * 1e3:.1f} / {other['later'] * 1e3:.1f} ms"
         print(
-            f"{title:24} / {label:30} {ratios}  ({absolute}, {guarded['peak']:.0f} / {other['peak']:.0f} MB)",
+            f"{title:24} / {label:30} {ratios}  ({absolute}, {guarded['added']:.0f} / {other['added']:.0f} MB added)",
             flush=True,
         )
     return guarded, best

@@ -91,9 +91,9 @@ def experts(tensors, collects):
     return load
 
 
-def peak_megabytes():
+def megabytes(field):
     # getrusage would report the parent's peak if that was higher.
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def main():
@@ -102,19 +102,19 @@ def main():
     if guarded:
         loadguard.install(strict=True)
     run = globals()[job](*arguments)
+    before = megabytes("VmRSS")
     times, peak, deadline = [], 0, time.perf_counter() + seconds
     while len(times) < 2 or time.perf_counter() < deadline:
-        gc.collect()
-        gc.freeze()  # or a collection of the libraries' own objects lands in one run and not in another
+        gc.collect()  # or a collection of the libraries' own objects lands in one run and not in another
         start = time.perf_counter()
         result = run()
         times.append(time.perf_counter() - start)
         if not peak:  # mapped weights count once they have been read
             parts = getattr(result, "components", {"": result}).values()
             [weight.sum() for part in parts if isinstance(part, nn.Module) for weight in part.parameters()]
-            peak = peak_megabytes()
+            peak = megabytes("VmHWM")
         result = parts = None
-    print(json.dumps({"first": times[0], "later": min(times[1:]), "peak": peak}))
+    print(json.dumps({"first": times[0], "later": min(times[1:]), "peak": peak, "added": max(peak - before, 1)}))
 
 
 if __name__ == "__main__":
