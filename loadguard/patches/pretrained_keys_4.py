@@ -48,10 +48,19 @@ def load_pretrained_model(wrapped: Function, cls: Any, args: Args, kwargs: Kwarg
     if running is None or not running.is_reading or running.routes is not None:
         return wrapped(*args, **kwargs)
     call = named(wrapped, args, kwargs)
-    return _load(running, wrapped, call, _keys_of(call), call["model"])
+    if (keys := _keys_at_hand(call)) is not None:
+        return _load(running, wrapped, call, keys)
+    # The loader is about to read the same pickle for its keys, and is given this result.
+    place = (_transformers.library(), "load_state_dict")
+    read, shapes = (
+        swaps.current(place),
+        _transformers.read_file(_transformers.files_of(call)[0], call, map_location="meta"),
+    )
+    with swaps.swapped({place: lambda *a, **k: dict(shapes) if k.get("map_location") == "meta" else read(*a, **k)}):
+        return _load(running, wrapped, call, list(shapes))
 
 
-def _keys_of(call: Kwargs) -> list[str]:
+def _keys_at_hand(call: Kwargs) -> list[str] | None:
     if "loaded_keys" in call:
         return list(call["loaded_keys"])
     if call.get("sharded_metadata") is not None:
@@ -59,9 +68,7 @@ def _keys_of(call: Kwargs) -> list[str]:
     if call["state_dict"] is not None:
         return list(call["state_dict"])
     file = _transformers.files_of(call)[0]
-    if file.endswith(".safetensors"):
-        return safetensors_keys(file)
-    return list(_transformers.read_file(file, call, map_location="meta"))
+    return safetensors_keys(file) if file.endswith(".safetensors") else None
 
 
 def _stock_renaming(model: Any, call: Kwargs) -> Callable[[str], str]:
@@ -98,16 +105,15 @@ def _stock_routes(renamed: Mapping[str, str], names: Mapping[str, Any], model: A
     return {key: name for key, name in renamed.items() if name in names}
 
 
-def _load(running: load.Load, wrapped: Function, call: Kwargs, keys: list[str], model: Any) -> Any:
+def _load(running: load.Load, wrapped: Function, call: Kwargs, keys: list[str]) -> Any:
     subject = running.subjects[0]
-    names = subject.names
+    model, names = call["model"], subject.names
     rename = _stock_renaming(model, call)
     stock = _stock_routes({key: rename(key) for key in keys}, names, model)
     if _drops_weight_norm(call):
         stock = {key: name for key, name in stock.items() if not key.endswith(("weight_g", "weight_v"))}
-    if _transformers.version_is(
-        "<4.45"
-    ):  # a model with the old weight_norm has these very names, and they are left alone
+    if _transformers.version_is("<4.45"):
+        # A model with the old weight_norm has these very names, and they are left alone.
         as_saved = _stock_routes({key: key for key in keys}, names, model)
         stems = {key: key[:-2] for key in as_saved if key.endswith(("weight_g", "weight_v"))}
         stock |= {key: as_saved[key] for key, stem in stems.items() if rename(stem) == stem}

@@ -4,6 +4,7 @@ import json
 import logging
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -157,6 +158,21 @@ def test_a_healthy_load_is_the_same_as_stock_and_says_nothing(tmp_path, stock, c
     assert (info, torch.equal(state, expected_state)) == (expected_info, True)
     assert [sorted(vars(m)) for m in model.modules()] == [sorted(vars(m)) for m in expected.modules()]
     assert not [record for record in caplog.records if record.name == "loadguard"]
+
+
+@pytest.mark.skipif(not READS_BIN, reason="this transformers reads no .bin file on this torch")
+def test_a_healthy_load_reads_its_file_no_more_often_than_stock(tmp_path, stock):
+    eager = tiny.clip()
+    save(eager.state_dict(), tmp_path, eager.config, "bin")
+
+    def reads():
+        with mock.patch("torch.load", wraps=torch.load) as spy:
+            require_same(type(eager).from_pretrained(tmp_path), eager)
+        return spy.call_count
+
+    with stock():
+        expected = reads()
+    assert 0 < reads() <= expected
 
 
 class Computing(Base):
