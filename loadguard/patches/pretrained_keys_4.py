@@ -112,7 +112,7 @@ def _load(running: load.Load, wrapped: Function, call: Kwargs, keys: list[str]) 
     stock = _stock_routes({key: rename(key) for key in keys}, names, model)
     if _drops_weight_norm(call):
         stock = {key: name for key, name in stock.items() if not key.endswith(("weight_g", "weight_v"))}
-    if _transformers.version_is("<4.45"):
+    if _transformers.version_is("<4.45" if call.get("low_cpu_mem_usage") else "<4.48"):
         # A model with the old weight_norm has these very names, and they are left alone.
         as_saved = _stock_routes({key: key for key in keys}, names, model)
         stems = {key: key[:-2] for key in as_saved if key.endswith(("weight_g", "weight_v"))}
