@@ -54,7 +54,8 @@ def list_attributes(original: Callable[..., list[str]], switch: Switch) -> Calla
 
 def set_attribute(original: Callable[..., None], switch: Switch) -> Callable[..., None]:
     def __setattr__(self: nn.Module, name: str, value: Any) -> None:
-        if (name not in _WATCHED and FLAG not in self.__dict__) or not switch.on or torch.compiler.is_compiling():
+        matters = name in _WATCHED or (FLAG in self.__dict__ and (name == "training" or isinstance(value, nn.Module)))
+        if not matters or not switch.on or torch.compiler.is_compiling():
             return original(self, name, value)
         was_on, previous = is_on(self), own_function(self)
         original(self, name, value)
@@ -62,7 +63,7 @@ def set_attribute(original: Callable[..., None], switch: Switch) -> Callable[...
             state.flag_was_set(self, was_on)
         elif name == FUNCTION:
             state.function_was_set(self, previous)
-        elif was_on and (name == "training" or isinstance(value, nn.Module)):
+        elif was_on:
             state.catch_up(self)
 
     _catch_up_with_live_models()

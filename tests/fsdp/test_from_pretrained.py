@@ -108,7 +108,11 @@ def test_tensor_parallel_load_of_a_dotless_parameter(folder):
     config = transformers.LlamaConfig(**{**models.LLAMA, "vocab_size": 64, "intermediate_size": 16})
     config.tie_word_embeddings = False
     eager = saved(tiny.trained(WithTemperature(config)), folder)
-    model = WithTemperature.from_pretrained(folder, tp_plan="auto")
+    config_class = getattr(getattr(transformers, "distributed", None), "DistributedConfig", None)
+    options = (
+        {"distributed_config": config_class(tp_size=2)} if hasattr(config_class, "tp_size") else {"tp_plan": "auto"}
+    )
+    model = WithTemperature.from_pretrained(folder, **options)
     ids = torch.arange(12).view(2, 6)
     logits = model(ids).logits
     weight = model.model.layers[0].mlp.up_proj.weight
