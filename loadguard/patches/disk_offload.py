@@ -87,8 +87,10 @@ def _complete_offload(call: Kwargs) -> set[str]:
 
 
 def attach_offload_hooks(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
-    """MultiheadAttention reads the weights of its `out_proj` and never calls it, so that hook would never run."""
     call = named(wrapped, args, kwargs)
+    # Tied weights are cached by address. Every meta tensor's is 0, so one weight would be fetched in place of another.
+    (call.get("tied_params_map") or {}).pop(0, None)
+    # MultiheadAttention reads the weights of its `out_proj` and never calls it, so that hook would never run.
     if isinstance(call["module"], nn.MultiheadAttention):
         call["preload_module_classes"] = [*(call.get("preload_module_classes") or ()), type(call["module"]).__name__]
     return wrapped(**call)

@@ -7,7 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import loadguard
@@ -94,6 +94,17 @@ def odd(model_class, extras, dtype):
     shards=st.sampled_from([1, 3]),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
     memory=st.sampled_from(["default", "low", "cpu", "disk", "disk modules"]),
+)
+@example(
+    extras={"scale": "vector", "a.0.b.c": "tied"},
+    classes=(OddClip, OddClip),
+    wrapper="",
+    drops_extra=False,
+    has_stray=False,
+    kind="safetensors",
+    shards=1,
+    dtype=torch.float32,
+    memory="disk modules",
 )
 def test_any_keys_with_any_options_load_exactly(
     extras, classes, wrapper, drops_extra, has_stray, kind, shards, dtype, memory
