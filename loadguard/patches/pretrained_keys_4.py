@@ -119,7 +119,8 @@ def _load(running: load.Load, wrapped: Function, call: Kwargs, keys: list[str]) 
         stock |= {key: as_saved[key] for key, stem in stems.items() if rename(stem) == stem}
     routes = route(keys, names, rename, model.base_model_prefix, lambda: _transformers.levels(model))
     changed = {key: name for key, name in routes.items() if stock.get(key) != name}
-    is_right = not changed and not _trips_over([key for key in keys if key not in routes], names, call)
+    unused = [key for key in keys if key not in routes]
+    is_right = not (changed or _trips_over(unused, names, call) or _mistakes_the_model(names, call))
     running.routes = stock if is_right else routes
     subject.require_match(keys, running.routes)
     _give_scalars_memory([slot for slot in subject.before if slot.kind in SAVED], set(running.routes.values()))
@@ -134,6 +135,13 @@ def _trips_over(unused: list[str], names: Mapping[str, Any], call: Kwargs) -> bo
     # It drops a base model's tensor along with the head's key of the same name, and looks each key up in a disk map.
     shadows = "loaded_keys" not in call and any(key in names for key in unused)
     return shadows or bool(unused and _looks_up_every_key(call))
+
+
+def _mistakes_the_model(names: Mapping[str, Any], call: Kwargs) -> bool:
+    """Before 4.50, a name that merely starts with the prefix makes a base model pass for one with a head."""
+    prefix = call["model"].base_model_prefix
+    is_base = bool(prefix) and not hasattr(call["model"], prefix)
+    return "loaded_keys" in call and is_base and any(name.startswith(prefix) for name in names)
 
 
 def _looks_up_every_key(call: Kwargs) -> bool:

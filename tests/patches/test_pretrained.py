@@ -84,6 +84,16 @@ def odd(model_class, extras, dtype):
     return model.to(dtype)
 
 
+PLAIN = {
+    "wrapper": "",
+    "drops_extra": False,
+    "has_stray": False,
+    "kind": "safetensors",
+    "shards": 1,
+    "dtype": torch.float32,
+}
+
+
 @given(
     extras=st.dictionaries(st.sampled_from(ODD_NAMES), st.sampled_from([*KINDS, "tied"]), max_size=3),
     classes=st.sampled_from([(OddClip, OddClip), (Head, Head), (OddClip, Head), (Head, OddClip)]),
@@ -95,17 +105,8 @@ def odd(model_class, extras, dtype):
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
     memory=st.sampled_from(["default", "low", "cpu", "disk", "disk modules"]),
 )
-@example(
-    extras={"scale": "vector", "a.0.b.c": "tied"},
-    classes=(OddClip, OddClip),
-    wrapper="",
-    drops_extra=False,
-    has_stray=False,
-    kind="safetensors",
-    shards=1,
-    dtype=torch.float32,
-    memory="disk modules",
-)
+@example(extras={"scale": "vector", "a.0.b.c": "tied"}, classes=(OddClip, OddClip), memory="disk modules", **PLAIN)
+@example(extras={"clip_scale": "vector"}, classes=(Head, OddClip), memory="low", **PLAIN)
 def test_any_keys_with_any_options_load_exactly(
     extras, classes, wrapper, drops_extra, has_stray, kind, shards, dtype, memory
 ):
