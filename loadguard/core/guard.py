@@ -10,7 +10,15 @@ from torch import Tensor, nn
 
 from loadguard.core.holes import find_holes, hole_findings
 from loadguard.core.repair import mend
-from loadguard.core.slots import ATTRIBUTE, BUFFER, NON_PERSISTENT, PARAMETER, Slot, all_modules, modules, slots
+from loadguard.core.slots import (
+    ATTRIBUTE,
+    NON_PARAMETERS,
+    PARAMETER,
+    Slot,
+    all_modules,
+    modules,
+    slots,
+)
 from loadguard.core.stack import constructors_running, running_calls
 from loadguard.core.tensors import plain_torch, storage_of, storages_of, under_meta
 from loadguard.report import LoadError, log_repairs
@@ -136,7 +144,7 @@ def _check(module: nn.Module) -> None:
     with plain_torch():
         _follow_parameters(root)
         held = slots(root)
-        repairs, holes = mend(root, held, draw=(BUFFER, NON_PERSISTENT, ATTRIBUTE))
+        repairs, holes = mend(root, held, draw=NON_PARAMETERS)
     log_repairs([repair._replace(where=type(root).__name__) for repair in repairs])
     if not inputs and all(slot.tensor.is_meta for slot in held if slot.kind == PARAMETER):
         return

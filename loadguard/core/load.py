@@ -50,7 +50,8 @@ class Load:
         return next((subject for subject in self.subjects if subject.model is model), None)
 
     def note_read(self, file: str, keys: Iterable[str]) -> None:
-        self.read.setdefault(file, list(keys))  # the first to see a file sees its keys before any renaming
+        if file not in self.read:  # the first to see a file sees its keys before any renaming
+            self.read[file] = list(keys)
 
     def exclude_others(self) -> None:
         """Keep other loads from changing the default dtype until `admit_others`, or until this load ends."""

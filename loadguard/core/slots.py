@@ -15,6 +15,7 @@ BUFFER = "buffer"
 NON_PERSISTENT = "non-persistent buffer"
 ATTRIBUTE = "attribute"
 SAVED = (PARAMETER, BUFFER)
+NON_PARAMETERS = (BUFFER, NON_PERSISTENT, ATTRIBUTE)
 
 _MAX_NESTING = 8
 _TORCH_STATE_COUNT = len(vars(nn.Module()))

@@ -12,7 +12,7 @@ from loadguard.core import guard
 from loadguard.core.holes import find_holes, hole_findings, is_intended, lacks_value, recipe_of
 from loadguard.core.load import Load, note_repairs, where
 from loadguard.core.repair import deliver, device_finder, fill, mend
-from loadguard.core.slots import ATTRIBUTE, BUFFER, NON_PERSISTENT, SAVED, Slot, all_modules, slots
+from loadguard.core.slots import NON_PARAMETERS, SAVED, Slot, all_modules, slots
 from loadguard.core.tensors import CPU, plain_torch
 from loadguard.core.ties import Ties
 from loadguard.core.twin import build_twin, recipes_from
@@ -118,7 +118,7 @@ class Subject:
         with plain_torch():
             repairs = self._fetch([slot for slot in held if slot.kind in SAVED and slot.tensor.is_meta], device_of)
             held = [slot.now() for slot in held]
-            mended, holes = mend(self.model, held, draw=(BUFFER, NON_PERSISTENT, ATTRIBUTE), device_of=device_of)
+            mended, holes = mend(self.model, held, draw=NON_PARAMETERS, device_of=device_of)
         # Weights that a library would leave on meta are trained ones that the checkpoint lacks.
         new = [slot for slot in holes if slot.kind not in SAVED or self.takes_new_weights or not slot.tensor.is_meta]
         recipes = [(slot, ref) for slot in new if (ref := recipe_of(slot.tensor))]

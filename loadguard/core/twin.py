@@ -14,7 +14,7 @@ from loadguard.core.holes import hole_findings, is_intended, lacks_value, mark_i
 from loadguard.core.log import Ref, ref_of, stand_in
 from loadguard.core.record import Recorder
 from loadguard.core.repair import device_finder, fill, mend
-from loadguard.core.slots import ATTRIBUTE, BUFFER, NON_PERSISTENT, PARAMETER, SAVED, Slot, slots
+from loadguard.core.slots import ATTRIBUTE, NON_PARAMETERS, NON_PERSISTENT, PARAMETER, SAVED, Slot, slots
 from loadguard.core.tensors import META, plain_torch, storage_of
 from loadguard.core.ties import Ties
 from loadguard.report import Finding, LoadError, log_repairs
@@ -53,7 +53,7 @@ def restore(model_or_pipeline: Any, build: Callable[[], Any] | None) -> None:
         with plain_torch():
             done = _copy_from_twin(model, twins[component], where) if component in twins else []
             held = slots(model)
-            mended, holes = mend(model, held, draw=(BUFFER, NON_PERSISTENT, ATTRIBUTE))
+            mended, holes = mend(model, held, draw=NON_PARAMETERS)
             guard.arm(model, holes)
         repairs += [repair._replace(where=where) for repair in done + mended]
         findings += hole_findings(holes, where)

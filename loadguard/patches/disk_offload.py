@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from loadguard.core import guard, load
 from loadguard.core.holes import find_holes, hole_findings
 from loadguard.core.repair import deliver, device_finder, mend
-from loadguard.core.slots import ATTRIBUTE, BUFFER, NON_PERSISTENT, PARAMETER, SAVED, Slot, slots
+from loadguard.core.slots import ATTRIBUTE, NON_PARAMETERS, PARAMETER, SAVED, Slot, slots
 from loadguard.core.subject import place_of
 from loadguard.core.tensors import plain_torch
 from loadguard.patches._calls import Args, Function, Kwargs, named
@@ -31,7 +31,7 @@ def dispatch_model(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> An
     with plain_torch():
         offloaded = _complete_offload(call) if "disk" in device_map.values() else set()
         held = [s for s in slots(model) if s.name not in offloaded and place_of(device_map, s.name) != "meta"]
-        repairs, holes = mend(model, held, draw=(BUFFER, NON_PERSISTENT, ATTRIBUTE), device_of=device_finder(held))
+        repairs, holes = mend(model, held, draw=NON_PARAMETERS, device_of=device_finder(held))
     load.note_repairs(model, repairs)
     if absent := [slot for slot in holes if slot.tensor.is_meta and slot.kind != ATTRIBUTE]:
         raise LoadError(hole_findings(absent, load.where(model, running and running.source)))
