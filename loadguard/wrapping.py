@@ -31,6 +31,14 @@ class Switch:
         return self.on
 
 
+@functools.lru_cache(256)
+def parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    """Worked out once for all the wrappers of a function, which is when it is wrapped and not during a load."""
+    if hasattr(function, "__wrapped__") and "__signature__" not in vars(function):
+        return parameter_names(function.__wrapped__)
+    return tuple(inspect.signature(function).parameters)
+
+
 def _rebind_aliases(name: str, old: object, new: object) -> None:
     """Follow `from module import name`, which copies the function to where wrapping its module does not reach."""
     for module in list(sys.modules.values()):
@@ -107,7 +115,7 @@ class Wrap:
         except (AttributeError, ImportError) as error:
             raise ShapeError(f"{target.module} has no {target.path}") from error
         if target.params:
-            present = inspect.signature(getattr(self.original, "__func__", self.original)).parameters
+            present = parameter_names(getattr(self.original, "__func__", self.original))
             if absent := [name for name in target.params if name not in present]:
                 raise ShapeError(f"{target.module}.{target.path} takes no {', '.join(absent)}")
 

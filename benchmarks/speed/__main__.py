@@ -1,6 +1,7 @@
 """Runs each group's jobs in turn and prints guarded / other for time and peak memory."""
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import os
@@ -8,24 +9,49 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from unittest import mock
 
-SECONDS_OF_LATER_LOADS = 2
+SECONDS_OF_LATER_LOADS = 3
 
 
-def measure(job, arguments, guarded):
-    spec = json.dumps([job, arguments, guarded, SECONDS_OF_LATER_LOADS])
-    done = subprocess.run([sys.executable, "-m", "benchmarks.speed.jobs", spec], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return json.loads(done.stdout.splitlines()[-1])
+def answer(process):
+    line = process.stdout.readline()
+    if not line:
+        sys.exit(f"this job failed: {process.args[-1]}")
+    return json.loads(line)
+
+
+def run_once(process):
+    print(file=process.stdin, flush=True)
+    return answer(process)
+
+
+def measure(jobs):
+    """One fresh process per job. They take turns, load by load, so that the machine's moods hit all of them alike."""
+    with contextlib.ExitStack() as stack:
+        processes = {}
+        for label, job in jobs.items():
+            command = [sys.executable, "-m", "benchmarks.speed.jobs", json.dumps(job)]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            processes[label] = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+        for process in processes.values():
+            answer(process)  # ready
+        first = {label: run_once(process) for label, process in processes.items()}
+        later, deadline = [], time.perf_counter() + SECONDS_OF_LATER_LOADS
+        while len(later) < 5 or time.perf_counter() < deadline:
+            later.append({label: run_once(process)["time"] for label, process in processes.items()})
+    return {
+        label: {"first": run.pop("time"), "later": min(times[label] for times in later), **run}
+        for label, run in first.items()
+    }
 
 
 def compare(title, ours, others, rounds):
     """`ours` is a guarded job, and `others` maps a label to an unguarded one."""
     jobs = {"guarded": (*ours, True), **{label: (*job, False) for label, job in others.items()}}
-    runs = [{label: measure(*job) for label, job in jobs.items()} for _ in range(rounds)]
+    runs = [measure(jobs) for _ in range(rounds)]
     best = {label: {key: min(run[label][key] for run in runs) for key in runs[0][label]} for label in jobs}
     guarded = best.pop("guarded")
     for label, other in best.items():
@@ -68,6 +94,7 @@ def from_pretrained(folder, rounds):
         "CLIP ViT-B/32": lambda: transformers.CLIPModel(transformers.CLIPConfig()),
         "BERT base": lambda: transformers.BertModel(transformers.BertConfig()),
         "Llama, 30 layers, tied": lambda: transformers.LlamaForCausalLM(llama),
+        "tiny UNet": lambda: tiny.stable_diffusion().unet,
         "tiny SD pipeline": tiny.stable_diffusion,
     }
     for index, (title, build) in enumerate(builds.items()):

@@ -97,24 +97,26 @@ def megabytes(field):
 
 
 def main():
-    job, arguments, guarded, seconds = json.loads(sys.argv[1])
+    """Runs the job once for each line of input, and answers with a line of figures."""
+    job, arguments, guarded = json.loads(sys.argv[1])
     warnings.simplefilter("ignore")
     if guarded:
         loadguard.install(strict=True)
     run = globals()[job](*arguments)
-    before = megabytes("VmRSS")
-    times, peak, deadline = [], 0, time.perf_counter() + seconds
-    while len(times) < 2 or time.perf_counter() < deadline:
-        gc.collect()  # or a collection of the libraries' own objects lands in one run and not in another
+    before, peak = megabytes("VmRSS"), 0
+    gc.collect()  # or a collection of the libraries' own objects lands in one run and not in another
+    print("{}", flush=True)
+    for _ in sys.stdin:
         start = time.perf_counter()
         result = run()
-        times.append(time.perf_counter() - start)
+        seconds = time.perf_counter() - start
         if not peak:  # mapped weights count once they have been read
             parts = getattr(result, "components", {"": result}).values()
             [weight.sum() for part in parts if isinstance(part, nn.Module) for weight in part.parameters()]
             peak = megabytes("VmHWM")
         result = parts = None
-    print(json.dumps({"first": times[0], "later": min(times[1:]), "peak": peak, "added": max(peak - before, 1)}))
+        gc.collect()
+        print(json.dumps({"time": seconds, "peak": peak, "added": max(peak - before, 1)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -163,7 +163,14 @@ PATCHES = (
             _transformers_loader("from_pretrained"),
             Target(_TRANSFORMERS, _LOAD, "load_4", ("model", "state_dict", "device_map", "dtype"), "<5"),
             Target(_TRANSFORMERS, "PreTrainedModel._initialize_weights", "initialize_4", ("module",), "<5"),
-            Target(_TRANSFORMERS, "set_initialized_submodules", "flag_loaded_4", ("model",), ">=4.49,<4.57"),
+            Target(_TRANSFORMERS, "set_initialized_submodules", "flag_loaded_4", ("model",), "<4.57"),
+            Target(
+                _TRANSFORMERS,
+                "_load_state_dict_into_model",
+                "set_tensors_4",
+                ("model_to_load", "start_prefix"),
+                "<4.50",
+            ),
             Target(_TRANSFORMERS, "_load_parameter_into_model", "set_tensor_4", ("model", "param_name"), ">=4.51,<5"),
             Target(_TRANSFORMERS, _LOAD, "load_5", ("model", "load_config"), ">=5"),
             Target(

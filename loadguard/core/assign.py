@@ -1,12 +1,13 @@
-"""The common case of `load_state_dict(assign=True)`, without its overhead.
+"""The common cases of putting things into a module, without torch's overhead. What they save pays for our checks.
 
-torch filters the whole state dict once per child module and sets each tensor through `__setattr__`. That takes a third
-of a meta load, and grows with the square of the number of experts or layers.
+`load_state_dict` filters the whole state dict once per child module and sets each tensor through `__setattr__`. That
+takes a third of a meta load, and grows with the square of the number of experts or layers.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -17,30 +18,75 @@ from loadguard.core import swaps
 from loadguard.core.slots import PARAMETER, SAVED, Slot, all_modules
 
 _TORCH = nn.modules.module
-_STEPS = ("_load_from_state_dict", "set_extra_state", "__setattr__", "register_parameter", "register_buffer")
+_PLAIN_TYPES = frozenset({int, float, bool, str, tuple, list, dict, type(None)})
+_steps_of = attrgetter(
+    "_load_from_state_dict", "set_extra_state", "__setattr__", "register_parameter", "register_buffer"
+)
 
 
-def assign_all(model: nn.Module, held: list[Slot], state: Mapping[str, Any]) -> list[Slot] | None:
-    """Assign every tensor and return `held` as it is then. None, with nothing changed, if torch has more to do."""
+def load_all(model: nn.Module, held: list[Slot], state: Mapping[str, Any], *, assign: bool) -> list[Slot] | None:
+    """Load a state dict that has just the saved tensors of `held`, and return `held` as it is then.
+
+    None if torch has more to do, or an error to report.
+    """
     saved = [slot for slot in held if slot.kind in SAVED]
     if len(saved) != len(state) or not all(_fits(slot.tensor, state.get(slot.name)) for slot in saved):
         return None
-    if not _only_assigns(all_modules(model)):
+    if not only_assigns(all_modules(model)):
         return None
+    if not assign:
+        return held if _copy_all(saved, state) else None
     assigned = []
     for slot in held:
         name, old, kind, module, key, path = slot
         if kind in SAVED:
-            slot = Slot(name, _assign(module, key, old, state[name], kind == PARAMETER), kind, module, key, path)
+            new = _assign(module, key, old, state[name], kind == PARAMETER)
+            slot = tuple.__new__(Slot, (name, new, kind, module, key, path))
         assigned.append(slot)
     return assigned
 
 
+def _copy_all(saved: list[Slot], state: Mapping[str, Any]) -> bool:
+    if any(slot.tensor.is_meta for slot in saved):
+        return False
+    try:
+        with torch.no_grad():
+            for slot in saved:
+                slot.tensor.copy_(state[slot.name])
+    except RuntimeError:  # torch will meet it again, and say which key it is
+        return False
+    return True
+
+
+def assign_attribute(module: nn.Module, name: str, value: Any) -> bool:
+    """Set a plain value or a new child as `Module.__setattr__` does. False, with nothing changed, for anything else."""
+    own = module.__dict__
+    if "_modules" not in own or name in own["_parameters"] or name in own["_buffers"] or name in own["_modules"]:
+        return False
+    if type(value) in _PLAIN_TYPES:
+        super(nn.Module, module).__setattr__(name, value)
+    elif isinstance(value, nn.Module) and name not in own and not _TORCH._global_module_registration_hooks:
+        own["_modules"][name] = value
+    else:
+        return False
+    return True
+
+
+def locate(model: nn.Module, name: str) -> tuple[nn.Module | None, str]:
+    """The module that holds the tensor `name` just now, and its key there."""
+    *path, key = name.split(".")
+    module: Any = model
+    for step in path:
+        if (module := module._modules.get(step)) is None:
+            break
+    return module, key
+
+
 def assign_one(module: nn.Module, key: str, value: Any) -> bool:
-    """Assign one tensor of a module that has no children. False, with nothing changed, if torch has more to do."""
+    """Assign one ordinary tensor past all hooks. False, with nothing changed, if it is not one or does not fit."""
     is_parameter = key in module._parameters
     old = (module._parameters if is_parameter else module._buffers).get(key)
-    if module._modules or not (_fits(old, value) and _only_assigns([module])):
+    if not _fits(old, value):
         return False
     _assign(module, key, old, value, is_parameter)
     return True
@@ -58,7 +104,7 @@ def _fits(old: Any, value: Any) -> bool:
     return bool(value.shape == old.shape and (value.is_floating_point() or not old.requires_grad))
 
 
-def _only_assigns(candidates: Iterable[nn.Module]) -> bool:
+def only_assigns(candidates: Iterable[nn.Module]) -> bool:
     """Whether no hook, override or setting has a say in how a tensor is set."""
     if (
         _TORCH._global_parameter_registration_hooks
@@ -74,7 +120,7 @@ def _only_assigns(candidates: Iterable[nn.Module]) -> bool:
         if own["_load_state_dict_pre_hooks"] or own["_load_state_dict_post_hooks"] or "_load_from_state_dict" in own:
             return False
         classes.add(type(module))
-    return all(getattr(kind, step) is getattr(nn.Module, step) for kind in classes for step in _STEPS)
+    return all(_steps_of(kind) == _steps_of(nn.Module) for kind in classes)
 
 
 def is_torchs_own(method: Any) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from loadguard.core.log import Ref
-from loadguard.core.tensors import plain_torch, storage_of, storages_of
+from loadguard.core.tensors import CPU, plain_torch, storage_of, storages_of
 
 _MARKER = b"\xfd\x7f" * 4  # a NaN with a rare payload in every float format from 16 to 64 bits
 _ADDRESSABLE = ("cpu", "cuda", "mps", "xpu")
@@ -79,8 +79,9 @@ def _is_intact(storage: Any) -> bool:
     if mark is None:
         return False
     offsets, width, _ = mark
-    if any(at + width <= storage.nbytes() and _read(storage, at, width) == _MARKER[:width] for at in offsets):
-        return True
+    for at in offsets:
+        if at + width <= storage.nbytes() and _read(storage, at, width) == _MARKER[:width]:
+            return True
     vars(storage).pop("_loadguard_canary", None)
     vars(storage).pop("_loadguard_leases", None)  # so the first-forward guard goes once nothing needs it
     return False
@@ -91,7 +92,7 @@ def _bytes_of(storage: Any, offset: int, width: int) -> Tensor:
 
 
 def _write(storage: Any, offset: int, data: bytes) -> None:
-    if storage.device.type == "cpu":
+    if storage.device == CPU:
         ctypes.memmove(storage.data_ptr() + offset, data, len(data))
     else:
         with plain_torch():
@@ -99,7 +100,7 @@ def _write(storage: Any, offset: int, data: bytes) -> None:
 
 
 def _read(storage: Any, offset: int, width: int) -> bytes:
-    if storage.device.type == "cpu":
+    if storage.device == CPU:
         return ctypes.string_at(storage.data_ptr() + offset, width)
     with plain_torch():
         return bytes(_bytes_of(storage, offset, width).tolist())

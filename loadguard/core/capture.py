@@ -7,24 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from loadguard.core import streams
-from loadguard.core.calls import is_random, map_leaves, tensors_in
+from loadguard.core.calls import map_leaves, tensors_in
 from loadguard.core.log import Ref, Step, entry_of, forget, log, new_id, ref_of, version_of
 from loadguard.core.stack import constructors_running, is_forward_pass
 from loadguard.core.tensors import SMALL_BYTES, storage_of
 
 # A forward pass makes long chains and repeats its writes. Below this depth it is not worth asking if we are in one.
 _SHALLOW = 16
-
-
-def make_step(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reads: list[Ref], writes: list[Ref]) -> Step:
-    if not is_random(func):
-        return Step(func, args, kwargs, reads, writes)
-    generator = kwargs.get("generator")
-    stream = streams.stream_for(generator)
-    step = Step(func, args, kwargs if generator is None else {**kwargs, "generator": None}, reads, writes, True, stream)
-    if stream is not None:
-        streams.advance(generator, step)
-    return step
 
 
 class Call:
@@ -83,7 +72,9 @@ class Call:
         if large and any(isinstance(t, nn.Parameter) for t in self.operands) and not constructors_running():
             return None
         args, kwargs = map_leaves(self._frozen, self.arguments)
-        return make_step(self.func, args, kwargs, reads, [ref for t in targets if (ref := self.refs[id(t)])])
+        step = Step(self.func, args, kwargs, reads, [ref for t in targets if (ref := self.refs[id(t)])])
+        streams.follow(step)
+        return step
 
     def _frozen(self, leaf: Any) -> Any:
         """An argument as it is now: real tensors and arrays may change before the replay."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 import torch
@@ -30,11 +29,10 @@ _COMPILER_PASSES_MODULES = bool(torch.__version__ >= "2.13")
 class _Lease:
     """Keeps the guard on a module. The holes own it, so the guard goes with them, whoever replaces them."""
 
-    __slots__ = ("hooks", "key", "module")
+    __slots__ = ("hooks", "key")
 
     def __init__(self, module: nn.Module, key: str | None) -> None:
         self.hooks = module._forward_pre_hooks
-        self.module = weakref.ref(module)
         self.key = key  # of the tensor that this lease is for
         self.hooks[id(self)] = check_first_forward
 
@@ -183,9 +181,10 @@ def _modules_due(module: nn.Module) -> set[int]:
 
 def _follow_parameters(model: nn.Module) -> None:
     """Point attributes that still hold a replaced meta parameter, such as an RNN's weight list, at its successor."""
+    parameters = {id(module._forward_pre_hooks): module._parameters for module in all_modules(model)}
     for slot in slots(model):
         if slot.kind == ATTRIBUTE and isinstance(slot.tensor, nn.Parameter) and slot.tensor.is_meta:
             for lease in getattr(storage_of(slot.tensor), "_loadguard_leases", ()):
-                successor = getattr(lease.module(), "_parameters", {}).get(lease.key)
+                successor = parameters.get(id(lease.hooks), {}).get(lease.key)
                 if successor is not None:
                     slot.put(successor)

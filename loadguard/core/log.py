@@ -7,12 +7,14 @@ with the last tensor that depends on it.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from loadguard.core.tensors import CPU, storage_of
+from loadguard.core.calls import is_random
+from loadguard.core.tensors import CPU, META, plain_torch, storage_of
 
 new_id = itertools.count().__next__
 
@@ -66,14 +68,7 @@ class Step:
     )
 
     def __init__(
-        self,
-        func: Any,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        reads: list[Ref],
-        writes: list[Ref],
-        draws: bool = False,
-        stream: Stream | None = None,
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reads: Sequence[Ref], writes: Sequence[Ref]
     ) -> None:
         self.order = new_id()
         self.func = func
@@ -83,10 +78,10 @@ class Step:
         self.writes = writes
         self.made: dict[int, Ref] = {}  # by position among the tensors that the call returns
         self.default_dtype = torch.get_default_dtype()
-        self.draws = draws
-        self.stream = stream
+        self.draws = is_random(func)
+        self.stream: Stream | None = None
         self.pinned: dict[int, Any] | None = None  # the storages it left, once they must not be drawn again
-        self.is_drawn = draws and stream is None
+        self.is_drawn = self.draws
         self.depth = 1
         for ref in reads:
             if ref.step is not None:
@@ -102,12 +97,49 @@ def log(storage: Any, token: int, step: Step | None, version: int = 0) -> None:
     storage._loadguard_log = (token, step, version)
 
 
+def log_fill(storage: Any, tensor: Tensor, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Log a call that overwrites all of a storage, and so ends its history.
+
+    Most are of weights that a checkpoint replaces. So this keeps one flat tuple, and `entry_of` makes the step from it.
+    """
+    earlier = getattr(storage, "_loadguard_log", None) or (new_id(), None, 0)
+    args, kwargs = (args[1:], kwargs) if args else (None, {**kwargs, "tensor": None})  # type: ignore[assignment]
+    storage._loadguard_log = (
+        earlier[0],
+        None,
+        max(earlier[2], version_of(tensor)),
+        new_id(),
+        torch.get_default_dtype(),
+        func,
+        args,
+        kwargs,
+        tensor.dtype,
+        *tensor.shape,
+    )
+
+
+def _step_of_fill(
+    token: int, order: int, default_dtype: torch.dtype, func: Any, args: Any, kwargs: Any, dtype: Any, *shape: int
+) -> Step:
+    with plain_torch():
+        tensor = torch.empty(shape, dtype=dtype, device=META)
+        target = Ref(tensor, tensor.nbytes, token, None)
+    args, kwargs = ((), {**kwargs, "tensor": target}) if args is None else ((target, *args), kwargs)
+    step = Step(func, args, kwargs, [], [target])
+    step.order, step.default_dtype = order, default_dtype
+    return step
+
+
 def forget(storage: Any) -> None:
     vars(storage).pop("_loadguard_log", None)
 
 
 def entry_of(storage: Any) -> tuple[int, Step | None, int] | None:
-    return getattr(storage, "_loadguard_log", None)
+    """(token, last step, the write count that it accounts for)"""
+    entry = getattr(storage, "_loadguard_log", None)
+    if entry is not None and len(entry) > 3:
+        entry = storage._loadguard_log = (entry[0], _step_of_fill(entry[0], *entry[3:]), entry[2])
+    return entry
 
 
 def ref_of(tensor: Tensor) -> Ref | None:

@@ -13,16 +13,18 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
+from loadguard.core import streams
 from loadguard.core.calls import map_leaves, name_of, sets_data, tensors_in, written
-from loadguard.core.capture import Call, make_step
+from loadguard.core.capture import Call
 from loadguard.core.holes import mark_intended
-from loadguard.core.log import Ref, accept_version, entry_of, forget, log, new_id, ref_of, stand_in, version_of
+from loadguard.core.log import accept_version, entry_of, forget, log, log_fill, new_id, ref_of, stand_in
 from loadguard.core.reads import answer
 from loadguard.core.tensors import is_meta_context, storage_of, unobserved
 
 # Runs a call the way a torch function mode does: (mode, func, types, args, kwargs).
 Run = Callable[[Any, Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 
+_UNIFORM_FACTORIES = {torch.empty: None, torch.zeros: 0, torch.ones: 1}
 _FILLS = frozenset({"uniform_", "normal_", "constant_", "kaiming_uniform_", "fill_", "zero_"})
 _INSPECTIONS = frozenset(
     {"__get__", "__len__", "dim", "size", "stride", "numel", "is_floating_point", "is_complex", "is_contiguous"}
@@ -84,8 +86,8 @@ def off_meta() -> Iterator[None]:
 
 def _handler_for(func: Any) -> Callable[..., Any]:
     name, attribute = name_of(func), getattr(getattr(func, "__self__", None), "__name__", "")
-    if func is torch.empty:
-        return _empty
+    if func in _UNIFORM_FACTORIES:
+        return _uniform
     if (name, attribute) == ("__get__", "is_meta"):
         return _is_meta
     if sets_data(func):
@@ -99,13 +101,28 @@ def _inspection() -> None:
     """Marks the calls that neither make nor change values."""
 
 
-def _empty(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if "out" in kwargs:
+def _uniform(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The factories that most weights come from."""
+    if "out" in kwargs or "layout" in kwargs:
         return _general(run, mode, func, types, args, kwargs)
-    tensor = run(mode, func, types, args, kwargs)
+    try:
+        tensor = run(mode, func, types, args, kwargs)
+    except RuntimeError:
+        if not tensors_in((args, kwargs)):
+            raise
+        tensor = run(mode, func, types, *map_leaves(_size, (args, kwargs)))
     if tensor.is_meta and (storage := storage_of(tensor)) is not None:
-        log(storage, new_id(), None)
+        if func is torch.empty:
+            log(storage, new_id(), None)
+        else:
+            log_fill(storage, tensor, Tensor.fill_, (tensor, _UNIFORM_FACTORIES[func]), {})
     return tensor
+
+
+def _size(leaf: Any) -> Any:
+    """A size that the constructor has computed with tensors."""
+    is_known = isinstance(leaf, Tensor) and leaf.is_meta and ref_of(leaf) is not None
+    return answer(Tensor.item, (leaf,), {}) if is_known else leaf
 
 
 def _fill(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -117,17 +134,16 @@ def _fill(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], kwa
 
 
 def _log_fill(func: Any, tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Log a call that overwrites all of a storage, and so ends its history. False if it is another kind of call."""
+    """Log a call that overwrites all of a storage. False if it is another kind of call."""
     storage = storage_of(tensor)
-    if storage is None or not tensor.is_contiguous() or not 0 < tensor.nbytes == storage.nbytes():
+    if storage is None or not tensor.is_contiguous() or tensor.is_conj() or not 0 < tensor.nbytes == storage.nbytes():
         return False
     for value in (*args, *kwargs.values()):
         if value is not tensor and isinstance(value, Tensor):
             return False
-    token, _, version = entry_of(storage) or (new_id(), None, 0)
-    target = Ref(tensor, tensor.nbytes, token, None)
-    args, kwargs = ((target, *args[1:]), kwargs) if args else (args, {**kwargs, "tensor": target})
-    log(storage, token, make_step(func, args, kwargs, [], [target]), max(version, version_of(tensor)))
+    log_fill(storage, tensor, func, args, kwargs)
+    if streams.may_be_seeded(kwargs) and (entry := entry_of(storage)) and entry[1]:
+        streams.follow(entry[1])
     return True
 
 

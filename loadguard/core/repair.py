@@ -13,7 +13,7 @@ from loadguard.core.holes import find_holes, lacks_value, recipe_of
 from loadguard.core.log import Ref
 from loadguard.core.replay import replay
 from loadguard.core.slots import NON_PERSISTENT, PARAMETER, SAVED, Slot
-from loadguard.core.tensors import CPU, like, plain_torch, storage_of
+from loadguard.core.tensors import CPU, empty_like, like, plain_torch, storage_of
 from loadguard.report import Finding
 
 DeviceOf = Callable[[Slot], torch.device]
@@ -122,6 +122,6 @@ def _ask_modules(buffers: list[Slot], device_of: DeviceOf) -> list[Finding]:
 
 def blank(tensor: Tensor, device: torch.device) -> Tensor:
     """Uninitialised memory for a meta tensor, marked as such."""
-    real = like(tensor, torch.empty_like(tensor.detach(), device=device))
+    real = like(tensor, empty_like(tensor.detach(), device))
     canary.plant(real, recipe_of(tensor))
     return real

@@ -34,10 +34,21 @@ def note_seed(recording: bool) -> None:
     _positions.seeded = _Position(torch.get_rng_state()) if recording and constructors_running() else None
 
 
-def stream_for(generator: Any) -> Stream | None:
-    """The stream of a draw that is about to be logged, or None if it is to be drawn afresh."""
+def may_be_seeded(kwargs: dict[str, Any]) -> bool:
+    return _positions.seeded is not None or kwargs.get("generator") is not None
+
+
+def follow(step: Step) -> None:
+    """Give a step that was just made its stream, if it draws seeded numbers. Without one they are drawn afresh."""
+    if not (step.draws and may_be_seeded(step.kwargs)):
+        return
+    generator = step.kwargs.get("generator")
+    if generator is not None:
+        step.kwargs = {**step.kwargs, "generator": None}
     stream = _stream_for(generator)
-    return stream if stream is None or stream.drawn_bytes <= _MAX_REDRAWN_BYTES else None
+    if stream is not None and stream.drawn_bytes <= _MAX_REDRAWN_BYTES:
+        step.stream, step.is_drawn = stream, any(ref.is_drawn for ref in step.reads)
+        _advance(generator, step)
 
 
 def _stream_for(generator: Any) -> Stream | None:
@@ -58,7 +69,7 @@ def _key(generator: Any) -> tuple[int, int]:
     return id(generator), hash(bytes(generator.get_state().tolist()))
 
 
-def advance(generator: Any, step: Step) -> None:
+def _advance(generator: Any, step: Step) -> None:
     if generator is None or generator is torch.default_generator:
         if _positions.seeded is not None:
             _positions.seeded.last = step

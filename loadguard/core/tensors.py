@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._ops import _len_torch_dispatch_stack_pre_dispatch
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
@@ -68,6 +69,15 @@ def like(template: Tensor, data: Tensor) -> Tensor:
     return result
 
 
+def empty_like(tensor: Tensor, device: Any) -> Tensor:
+    """`torch.empty_like`, which from meta to a real device runs in Python and takes ten times as long."""
+    if type(tensor) in _ORDINARY_TYPES and tensor.is_meta and tensor.layout == torch.strided and tensor.is_contiguous():
+        empty = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        if empty.stride() == tensor.stride():
+            return empty
+    return torch.empty_like(tensor, device=device)
+
+
 def same_values(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors are interchangeable. Reads them only if they do not share their data."""
     if type(a) is type(b) and hasattr(a, "placements"):  # comparing whole DTensors would be a collective call
@@ -101,12 +111,13 @@ def unobserved() -> Any:
 @contextlib.contextmanager
 def plain_torch() -> Iterator[None]:
     """Compute as a fresh thread would: no modes, tracer, autocast or autograd."""
+    has_modes = torch._C._len_torch_dispatch_stack() or _len_torch_dispatch_stack_pre_dispatch()
     tracer = torch._C._get_tracing_state()
     torch._C._set_tracing_state(None)
     try:
         with (
             unobserved(),
-            _disable_current_modes(),
+            _disable_current_modes() if has_modes else contextlib.nullcontext(),  # its imports take a millisecond
             torch._C._DisableAutocast(),
             torch.inference_mode(False),  # a buffer made in inference mode could never take part in training
             torch.no_grad(),

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
+
+from loadguard.wrapping import parameter_names
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Function = Callable[..., Any]
 
 
-@functools.lru_cache(256)
-def _positional_names(function: Function) -> tuple[str, ...]:
-    return tuple(inspect.signature(function).parameters)
-
-
 def named(wrapped: Function, args: Args, kwargs: Kwargs) -> Kwargs:
     """The arguments that were given, all by name. Positions differ between versions of a library."""
     is_bound = inspect.ismethod(wrapped)
-    names = _positional_names(wrapped.__func__ if is_bound else wrapped)[is_bound:]  # type: ignore[attr-defined]
+    names = parameter_names(wrapped.__func__ if is_bound else wrapped)[is_bound:]  # type: ignore[attr-defined]
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from loadguard.core.assign import assign_attribute, is_torchs_own
 from loadguard.core.checkpointing.code import FLAG, FUNCTION
 from loadguard.core.checkpointing.flags import has_flag, is_on, own_function
 from loadguard.patches import _checkpointing_state as state
@@ -53,9 +54,17 @@ def list_attributes(original: Callable[..., list[str]], switch: Switch) -> Calla
 
 
 def set_attribute(original: Callable[..., None], switch: Switch) -> Callable[..., None]:
+    is_compiling = torch.compiler.is_compiling
+    is_stock = is_torchs_own(original)
+
     def __setattr__(self: nn.Module, name: str, value: Any) -> None:
-        matters = name in _WATCHED or (FLAG in self.__dict__ and (name == "training" or isinstance(value, nn.Module)))
-        if not matters or not switch.on or torch.compiler.is_compiling():
+        if name in _WATCHED or (FLAG in self.__dict__ and (name == "training" or isinstance(value, nn.Module))):
+            return set_watched(self, name, value)
+        if not is_stock or is_compiling() or not assign_attribute(self, name, value):
+            original(self, name, value)
+
+    def set_watched(self: nn.Module, name: str, value: Any) -> None:
+        if not switch.on or is_compiling():
             return original(self, name, value)
         was_on, previous = is_on(self), own_function(self)
         original(self, name, value)

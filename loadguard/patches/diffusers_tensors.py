@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import sys
+from types import ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from loadguard.core import load
+from loadguard.core import load, swaps
+from loadguard.core.assign import assign_one, locate
 from loadguard.core.holes import hole_findings
 from loadguard.core.slots import SAVED
 from loadguard.core.subject import Subject
+from loadguard.core.tensors import CPU
 from loadguard.patches._calls import Args, Function, Kwargs, named, source_of
 from loadguard.patches._reading import fit_keys, read_file
 from loadguard.report import load_error_like
 
 __all__ = ["read_file"]
+
+_PLAIN_OPTIONS = frozenset({"dtype", "non_blocking", "clear_cache"})
 
 
 def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
@@ -71,8 +78,30 @@ def from_config(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any
 def load_into_meta(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
     """Every single-file loader ends here, with keys that it has converted."""
     running = load.current()
-    if running is None or running.reads_for_subject:
+    if running is None:
         return wrapped(*args, **kwargs)
     call = named(wrapped, args, kwargs)
-    subject = running.subject_of(call["model"]) or Subject(running, call["model"])
-    return wrapped(**{**call, "state_dict": fit_keys(subject, dict(call["state_dict"]))})
+    if not running.reads_for_subject:
+        subject = running.subject_of(call["model"]) or Subject(running, call["model"])
+        call["state_dict"] = fit_keys(subject, dict(call["state_dict"]))
+    with _setting_directly(sys.modules[wrapped.__module__]):
+        return wrapped(**call)
+
+
+def _setting_directly(loader: ModuleType) -> contextlib.AbstractContextManager[None]:
+    """accelerate takes long to set a weight that needs no cast and no move. Saving that pays for our checks."""
+    place = loader, "set_module_tensor_to_device"
+    if not hasattr(*place):
+        return contextlib.nullcontext()
+    stock = swaps.current(place)
+
+    def set_tensor(model: nn.Module, name: str, device: Any, value: Any = None, **options: Any) -> None:
+        module, key = locate(model, name)
+        old = None if module is None else module._parameters.get(key)
+        if module is not None and old is not None and device in ("cpu", CPU) and type(value) is Tensor:
+            is_ready = value.is_cpu and value.dtype == (options.get("dtype") or old.dtype)
+            if is_ready and not vars(old) and options.keys() <= _PLAIN_OPTIONS and assign_one(module, key, value):
+                return
+        stock(model, name, device, value=value, **options)
+
+    return swaps.swapped({place: set_tensor})

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from loadguard.core import load
+from loadguard.core.assign import locate
 from loadguard.core.log import forget
 from loadguard.core.shield import shielded
 from loadguard.core.slots import PARAMETER, slots
@@ -24,8 +25,10 @@ def init_weights(wrapped: Function, model: Any, args: Args, kwargs: Kwargs) -> A
     # from_pretrained runs `_init_weights` itself, after it has read the checkpoint.
     if load.current() is not None or not under_meta():
         return wrapped(*args, **kwargs)
+    with unobserved():
+        computing = {id(slot.module) for slot in slots(model) if slot.kind != PARAMETER}
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        _initialize(model, model)
+        _initialize(model, model, computing)
     result = wrapped(*args, **kwargs)
     if _lacks_ties(model):  # 5.0 leaves out the tying as well
         model.tie_weights(recompute_mapping=False)
@@ -34,23 +37,27 @@ def init_weights(wrapped: Function, model: Any, args: Args, kwargs: Kwargs) -> A
 
 def _lacks_ties(model: Any) -> bool:
     declared = getattr(model, "all_tied_weights_keys", None) or {}
-    weights = dict(model.named_parameters(remove_duplicate=False)) if declared else {}
-    return any(weights.get(target) is not weights.get(source) for target, source in declared.items())
+    return any(_weight(model, target) is not _weight(model, source) for target, source in declared.items())
 
 
-def _initialize(owner: Any, module: nn.Module) -> bool:
-    """Initialise, children first, the modules that hold more than parameters. Returns whether this is one."""
+def _weight(model: nn.Module, name: str) -> Any:
+    module, key = locate(model, name)
+    return None if module is None else module._parameters.get(key)
+
+
+def _initialize(owner: Any, module: nn.Module, computing: set[int]) -> bool:
+    """Initialise, children first, the `computing` modules and those around them. Returns whether this is one."""
     if module in _done or vars(module).get("_is_hf_initialized"):
         return True
     if isinstance(module, _transformers.library().PreTrainedModel):
         owner = module
         _done.add(module)
-    below = [_initialize(owner, child) for child in module.children()]
+    below = [_initialize(owner, child, computing) for child in module._modules.values() if child is not None]
+    if not (id(module) in computing or any(below)):
+        return False
     with unobserved():
         own = slots(module, recurse=False)
         computed = [slot for slot in own if slot.kind != PARAMETER]
-        if not (computed or any(below)):
-            return False
         real_weights = [slot for slot in own if slot.kind == PARAMETER and not slot.tensor.is_meta]
     _done.add(module)
     try:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from loadguard.core import guard, load
-from loadguard.core.assign import assign_all, is_torchs_own
+from loadguard.core.assign import is_torchs_own, load_all
 from loadguard.core.holes import lacks_value, offloaded_modules
 from loadguard.core.keys import saved_key
 from loadguard.core.repair import blank, mend
@@ -26,24 +26,26 @@ def load_state_dict(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwa
     state = call.get("state_dict")
     if not isinstance(state, Mapping):
         return wrapped(*args, **kwargs)
+    assign = bool(call.get("assign"))
     with plain_torch():
         held = slots(model)
         holes = [slot for slot in held if lacks_value(slot.tensor)]
-        ties = Ties(held)
+        ties = Ties(held if holes or assign else [])  # copying into tensors keeps what they share
         on_meta = [slot for slot in holes if slot.kind in SAVED and slot.tensor.is_meta]
         if on_meta:
             _refuse_offloaded(model, on_meta, state)
-            if not call.get("assign"):
+            if not assign:
                 _make_room(held, on_meta, state, call.get("strict", True))
+                held = [slot.now() for slot in held]
     had_holes = any(slot.kind != ATTRIBUTE for slot in holes)
-    needs_care = bool(holes or (call.get("assign") and (ties.groups or ties.views)))
-    assigned = assign_all(model, held, state) if on_meta and call.get("assign") and is_torchs_own(wrapped) else None
+    needs_care = bool(holes or ties.groups or ties.views)
+    loaded = load_all(model, held, state, assign=assign) if is_torchs_own(wrapped) else None
     del held, holes, on_meta  # torch frees each tensor as it assigns the next
-    result = nn.modules.module._IncompatibleKeys([], []) if assigned else wrapped(*args, **kwargs)
-    if assigned and ties.groups:  # a module that is held under two names keeps what was assigned last
-        assigned = [slot.now() for slot in assigned]
+    result = nn.modules.module._IncompatibleKeys([], []) if loaded else wrapped(*args, **kwargs)
+    if loaded and ties.groups:  # a module that is held under two names keeps what was assigned last
+        loaded = [slot.now() for slot in loaded]
     if needs_care:
-        _make_whole(model, assigned or slots(model), ties, had_holes)
+        _make_whole(model, loaded or slots(model), ties, had_holes)
     return result
 
 

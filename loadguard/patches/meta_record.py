@@ -10,7 +10,7 @@ from torch import Tensor
 from loadguard.core import canary, streams
 from loadguard.core.log import log_copy, log_storage_copy, ref_of
 from loadguard.core.record import is_recording, observe
-from loadguard.core.tensors import unobserved
+from loadguard.core.tensors import META, unobserved
 from loadguard.patches._calls import Args, Function, Kwargs
 
 
@@ -18,7 +18,7 @@ def device_context(original: Function, switch: Any) -> Function:
     is_compiling = torch.compiler.is_compiling
 
     def __torch_function__(self: Any, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        if is_compiling() or self.device.type != "meta" or not switch.on:
+        if is_compiling() or (self.device != META and self.device.type != "meta") or not switch.on:  # `type` is slow
             return original(self, func, types, args, kwargs)
         return observe(original, self, func, types, args, kwargs or {})
 

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from loadguard.core import canary, guard
+from loadguard.core.assign import is_torchs_own
 from loadguard.core.holes import find_holes, lacks_value, recipe_of
 from loadguard.core.load import note_repairs
 from loadguard.core.log import entry_of, ref_of, stand_in
 from loadguard.core.record import Recorder
 from loadguard.core.repair import mend
 from loadguard.core.slots import ATTRIBUTE, BUFFER, PARAMETER, Slot, slots
-from loadguard.core.tensors import plain_torch, storage_of
+from loadguard.core.tensors import empty_like, plain_torch, storage_of
 from loadguard.core.ties import Ties
 from loadguard.patches._calls import Args, Function, Kwargs
 
@@ -23,9 +24,12 @@ _KEPT_SAVED_BUFFER_BYTES = 1 << 20
 
 
 def to_empty(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-    before = _Before(model, kwargs.get("recurse", True))
-    result = wrapped(*args, **kwargs)
-    device = kwargs.get("device")
+    device, recurse = kwargs.get("device"), kwargs.get("recurse", True)
+    before = _Before(model, recurse)
+    if device is not None and not args and kwargs.keys() <= {"device", "recurse"} and is_torchs_own(wrapped):
+        result = model._apply(lambda tensor: empty_like(tensor, device), recurse=recurse)
+    else:
+        result = wrapped(*args, **kwargs)
     before.carry_over(None if device is None else torch.device(device))
     return result
 

@@ -48,6 +48,8 @@ def through_numpy(tensor):
 OPERATIONS = {
     "arange": lambda a, b, n: torch.arange(16).view(4, 4) / (n + 3),
     "full": lambda a, b, n: torch.full((4, 4), n + 0.1),
+    "ones": lambda a, b, n: torch.ones(4, 4, dtype=torch.float64 if n else None),
+    "zeros of a computed size": lambda a, b, n: torch.zeros(torch.ones(4, dtype=torch.long).sum(), 4),
     "list": lambda a, b, n: torch.tensor([[n, 1.5, 2, 3]] * 4),
     "linspace": lambda a, b, n: torch.linspace(0, n, 16).reshape(4, 4),
     "numpy": lambda a, b, n: torch.as_tensor(np.eye(4, dtype="float32") * n),
@@ -244,6 +246,15 @@ def test_sparse_buffers_are_computed_at_once(make):
 
 def test_a_tensor_made_from_meta_scalars_has_their_values():
     require_same(*loaded(lambda: torch.tensor(list(torch.arange(3) * 2), dtype=torch.float64)))
+
+
+@pytest.mark.parametrize("make", [lambda n: nn.Linear(n, 3), lambda n: nn.Embedding(n, 2), lambda n: nn.LayerNorm([n])])
+def test_a_layer_whose_size_is_computed_with_tensors_stays_on_meta(make):
+    eager = make(torch.arange(4).sum())
+    with torch.device("meta"):
+        layer = make(torch.arange(4).sum())
+    assert layer.weight.is_meta
+    assert layer.weight.shape == eager.weight.shape
 
 
 def test_a_write_that_was_not_recorded_is_refused():

@@ -57,6 +57,18 @@ def test_a_pipeline_loads_moves_and_gives_the_same_image(saved):
     assert looks_alike(image(pipeline), image(eager))
 
 
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize("saved_dtype", [torch.float32, torch.float16])
+def test_a_healthy_load_is_the_same_as_stock(tmp_path, stock, saved_dtype, dtype):
+    tiny.vae().to(saved_dtype).save_pretrained(tmp_path)
+    with stock():
+        expected = diffusers.AutoencoderKL.from_pretrained(tmp_path, torch_dtype=dtype)
+    model = diffusers.AutoencoderKL.from_pretrained(tmp_path, torch_dtype=dtype)
+    require_same(model, expected)
+    for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
+        assert (type(ours), ours.requires_grad, vars(ours)) == (type(theirs), theirs.requires_grad, vars(theirs))
+
+
 @pytest.mark.parametrize("is_sequential", [False, True])
 def test_it_runs_offloaded(saved, is_sequential):
     folder, eager = saved

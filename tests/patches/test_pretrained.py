@@ -172,6 +172,32 @@ def test_a_healthy_load_is_the_same_as_stock_and_says_nothing(tmp_path, stock, c
     assert not [record for record in caplog.records if record.name == "loadguard"]
 
 
+@BOTH_LOADERS
+def test_init_weights_is_run_on_the_modules_that_stock_runs_it_on(tmp_path, stock, low_memory):
+    visited = []
+
+    class Nested(Base):
+        def __init__(self, config):
+            super().__init__(config)
+            self.model = nn.ModuleDict({"text_model": nn.Linear(2, 2), "norm": nn.LayerNorm(2)})
+            self.layers = nn.Sequential(nn.Sequential(nn.Linear(2, 2)), nn.ReLU())
+            self.post_init()
+
+        def _init_weights(self, module):
+            visited.append(type(module))
+
+    eager = tiny.saved(Nested, tmp_path)
+
+    def load():
+        visited.clear()
+        require_same(Nested.from_pretrained(tmp_path, low_cpu_mem_usage=low_memory), eager)
+        return list(visited)
+
+    with stock():
+        expected = load()
+    assert load() == expected
+
+
 @pytest.mark.skipif(not READS_BIN, reason="this transformers reads no .bin file on this torch")
 def test_a_healthy_load_reads_its_file_no_more_often_than_stock(tmp_path, stock):
     eager = tiny.clip()

@@ -6,7 +6,13 @@ from typing import Any
 
 from loadguard.core import load
 from loadguard.patches._calls import Args, Function, Kwargs, source_of
-from loadguard.patches.pretrained_tensors.version_4 import flag_loaded_4, initialize_4, load_4, set_tensor_4
+from loadguard.patches.pretrained_tensors.version_4 import (
+    flag_loaded_4,
+    initialize_4,
+    load_4,
+    set_tensor_4,
+    set_tensors_4,
+)
 from loadguard.patches.pretrained_tensors.version_5 import convert_5, initialize_5, load_5, move_missing_5
 
 __all__ = [
@@ -18,6 +24,7 @@ __all__ = [
     "load_5",
     "move_missing_5",
     "set_tensor_4",
+    "set_tensors_4",
 ]
 
 

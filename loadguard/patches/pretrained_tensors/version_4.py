@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from loadguard.core import canary, load
-from loadguard.core.assign import assign_one
+from loadguard.core.assign import assign_one, load_all, locate, only_assigns
 from loadguard.core.shield import shielded
 from loadguard.core.slots import SAVED, Slot, slots
 from loadguard.core.stack import frames
@@ -69,22 +69,43 @@ def _tie_inner_heads(subject: Pretrained, loaded: set[str]) -> None:
 def flag_loaded_4(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
     """transformers makes a state dict of every submodule to find the loaded ones. Saving that pays for our checks."""
     model, keys = named(wrapped, args, kwargs).values()
-    missing = [name.split(".") for name in model.state_dict().keys() - set(keys)]
-    incomplete = {".".join(path[:depth]) for path in missing for depth in range(len(path))}
+    names = model.state_dict().keys()
+    incomplete = {owner for name in names - set(keys) for owner in _owners(name)}
+    # Older releases initialise some loaded modules as well. That moves the random generator, so it has to stay.
+    if _transformers.version_is("<4.49"):
+        repeats = [name for name in names if name.count(name[: name.find(".") + 1]) > 1]
+        incomplete.update(owner for name in repeats for owner in _owners(name) if owner and name.count(f"{owner}.") > 1)
+    if names and _transformers.version_is("<4.46"):
+        incomplete.add("")
     named_modules = dict(model.named_modules())
     for name in named_modules.keys() - incomplete:
         vars(named_modules[name])["_is_hf_initialized"] = True
     return {name: module for name, module in named_modules.items() if name in incomplete}
 
 
+def _owners(name: str) -> list[str]:
+    path = name.split(".")
+    return [".".join(path[:depth]) for depth in range(len(path))]
+
+
 def set_tensor_4(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
     """transformers makes a whole `load_state_dict` call for each tensor. Saving that pays for our checks."""
     running = load.current()
-    if running is not None and running.is_reading and len(args) == 3 and args[0] is running.subjects[0].model:
-        place = running.subjects[0].names.get(args[1])
-        if place is not None and assign_one(*place, args[2]):
+    if running is not None and running.is_reading and len(args) == 3:
+        module, key = locate(args[0], args[1])
+        if module is not None and not module._modules and only_assigns([module]) and assign_one(module, key, args[2]):
             return None
     return wrapped(*args, **kwargs)
+
+
+def set_tensors_4(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
+    """transformers goes through all keys twice for each submodule. Saving that pays for our checks."""
+    call = named(wrapped, args, kwargs)
+    model, state, assign = call["model_to_load"], call["state_dict"], call.get("assign_to_params_buffers", False)
+    is_renamed = any("gamma" in key or "beta" in key for key in state)
+    is_plain = not (call["start_prefix"] or is_renamed or _transformers.library().is_deepspeed_zero3_enabled())
+    held = [slot for slot in slots(model, attributes=False) if slot.name in state] if is_plain else []
+    return [] if held and load_all(model, held, state, assign=assign) else wrapped(*args, **kwargs)
 
 
 def _builder(model: Any) -> Any:
