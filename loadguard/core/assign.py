@@ -72,16 +72,6 @@ def assign_attribute(module: nn.Module, name: str, value: Any) -> bool:
     return True
 
 
-def locate(model: nn.Module, name: str) -> tuple[nn.Module | None, str]:
-    """The module that holds the tensor `name` just now, and its key there."""
-    *path, key = name.split(".")
-    module: Any = model
-    for step in path:
-        if (module := module._modules.get(step)) is None:
-            break
-    return module, key
-
-
 def assign_one(module: nn.Module, key: str, value: Any) -> bool:
     """Assign one ordinary tensor past all hooks. False, with nothing changed, if it is not one or does not fit."""
     is_parameter = key in module._parameters

@@ -37,7 +37,6 @@ class Load:
         self.takes_new_weights = False
         self.files: list[str] = []
         self.read: dict[str, Collection[str]] = {}  # file -> its keys
-        self.routes: dict[str, str] | None = None  # key -> name
         self.checks: list[Callable[[Subject], None]] = []  # run on each model before its holes are filled
         self._window = Window()
         self._outer_constructors = constructors_running()

@@ -94,6 +94,21 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
     return found
 
 
+def locate(model: nn.Module, name: str) -> tuple[nn.Module | None, str]:
+    """The module that holds the tensor `name` just now, and its key there."""
+    *path, key = name.split(".")
+    module: Any = model
+    for step in path:
+        if (module := module._modules.get(step)) is None:
+            break
+    return module, key
+
+
+def parameter_at(model: nn.Module, name: str) -> Tensor | None:
+    module, key = locate(model, name)
+    return None if module is None else module._parameters.get(key)
+
+
 def slots(model: nn.Module, *, recurse: bool = True, attributes: bool = True) -> list[Slot]:
     """Parameters, buffers and tensor attributes. A tensor that is held under two names is there twice."""
     found: list[Slot] = []

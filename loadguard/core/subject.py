@@ -37,13 +37,14 @@ class Subject:
         self.names = {slot.name: (slot.module, slot.key) for slot in self.before if slot.kind in SAVED}
         # Holding the real weights of a model that was built eagerly would double the memory of the load.
         self.before = [slot for slot in self.before if slot.tensor.is_meta or slot.kind not in SAVED]
-        self.routes: dict[str, str] = {}  # key -> name, of what has been read so far
+        self.routes: dict[str, str] = {}  # key -> name, as far as the checkpoint's keys are known
         self.device_map: Mapping[str, Any] | None = None
         self.build: Callable[[], nn.Module] | None = None  # makes a twin
         self.build_dtype = torch.get_default_dtype()
         self.fetch: Callable[[Iterable[str]], Mapping[str, Tensor]] | None = None  # reads names from the checkpoint
         self.takes_new_weights = False  # a parameter that the checkpoint lacks is initialised, not an error
         self.may_stay_empty = False  # its weights come later, from a broadcast or another call
+        self.kept_apart: list[Slot] = []  # saved with values of their own, whatever the library ties
         self.is_whole = False
         load.subjects.append(self)
 
@@ -52,6 +53,9 @@ class Subject:
         if self.is_whole:
             return
         with plain_torch():
+            while self.kept_apart:
+                slot = self.kept_apart.pop()
+                slot.put(slot.tensor)
             repairs = self.retie()
             for check in self.load.checks:
                 check(self)
@@ -69,9 +73,9 @@ class Subject:
         if (awaited or self.may_stay_empty) and not before_offload:
             guard.arm(self.model, awaited)
 
-    def require_match(self, keys: Collection[str], routes: Collection[str]) -> None:
+    def require_match(self, keys: Collection[str]) -> None:
         """A checkpoint of which no key fits would give a random model."""
-        if keys and self.names and not routes and not self._renames_keys_itself():
+        if keys and self.names and not self.routes and not self._renames_keys_itself():
             cause = (
                 f"no key of the checkpoint names a tensor of the model, which has names like {next(iter(self.names))}"
             )

@@ -12,6 +12,8 @@ from loadguard.core.slots import PARAMETER, SAVED, Slot
 from loadguard.core.tensors import layout_of, like, same_values, storage_of
 from loadguard.report import Finding
 
+Group = dict[str, tuple[Tensor, Any]]  # the saved names of one tensor -> object, storage
+
 
 class Ties:
     """Keeps alive only the tensors that are held under several names."""
@@ -24,7 +26,7 @@ class Ties:
             data = id(slot.tensor if storage is None else storage)
             if first.setdefault(data, slot) is not slot:
                 sharing.setdefault(data, [first[data]]).append(slot)
-        self.groups: list[dict[str, tuple[Tensor, Any]]] = []  # the saved names of one tensor -> object, storage
+        self.groups: list[Group] = []
         self.views: list[_View] = []
         self.members: list[Slot] = []
         for group in sharing.values():
@@ -32,7 +34,7 @@ class Ties:
 
     def _note(self, group: list[Slot]) -> None:
         saved = sorted((slot for slot in group if slot.kind in SAVED), key=lambda slot: slot.kind != PARAMETER)
-        by_layout: dict[Any, dict[str, tuple[Tensor, Any]]] = {}
+        by_layout: dict[Any, Group] = {}
         for slot in saved:
             layout = None if storage_of(slot.tensor) is None else layout_of(slot.tensor)
             by_layout.setdefault(layout, {})[slot.name] = (slot.tensor, storage_of(slot.tensor))

@@ -60,7 +60,7 @@ def _check_index(subject: Subject) -> None:
     if not lost:
         return
     # An index may name a tied head or an old buffer that no shard needs to have.
-    delivered = {name for key, name in (running.routes or subject.routes).items() if key not in lost}
+    delivered = {name for key, name in subject.routes.items() if key not in lost}
     held = [slot for slot in slots(subject.model, attributes=False) if slot.kind in SAVED]
     whole = {id(slot.tensor) for slot in held if slot.name in delivered}
     if any(id(slot.tensor) not in whole for slot in held):

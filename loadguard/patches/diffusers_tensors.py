@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from loadguard.core import load, swaps
-from loadguard.core.assign import assign_one, locate
+from loadguard.core.assign import assign_one
 from loadguard.core.holes import hole_findings
-from loadguard.core.slots import SAVED
+from loadguard.core.slots import SAVED, locate
 from loadguard.core.subject import Subject
 from loadguard.core.tensors import CPU
 from loadguard.patches._calls import Args, Function, Kwargs, named, source_of
@@ -45,7 +45,7 @@ def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) ->
 
 def _require_match(subject: Subject) -> None:
     keys = [key for keys in subject.load.read.values() for key in keys]
-    subject.require_match(keys, subject.routes)
+    subject.require_match(keys)
 
 
 def from_single_file(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:

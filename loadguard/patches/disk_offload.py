@@ -13,7 +13,7 @@ from loadguard.core.holes import find_holes, hole_findings
 from loadguard.core.repair import deliver, device_finder, mend
 from loadguard.core.slots import ATTRIBUTE, NON_PARAMETERS, PARAMETER, SAVED, Slot, slots
 from loadguard.core.subject import place_of
-from loadguard.core.tensors import plain_torch
+from loadguard.core.tensors import META, like, plain_torch, same_values
 from loadguard.patches._calls import Args, Function, Kwargs, named
 from loadguard.report import Finding, LoadError
 
@@ -73,6 +73,12 @@ def _complete_offload(call: Kwargs) -> set[str]:
                 offloaded.add(slot.name)
                 if written is not None and key != slot.name:
                     extra[slot.name] = slot.tensor.detach() if key is None else stored[key]
+                elif written is not None and not slot.tensor.is_meta and len(tied[id(slot.tensor)]) > 1:
+                    # The hook would take the tied tensor that is in memory for the one that it fetches.
+                    if same_values(stored[slot.name].to(slot.tensor), slot.tensor):
+                        extra[slot.name] = slot.tensor.detach()
+                    else:
+                        slot.put(like(slot.tensor, slot.tensor.detach().to(META)))
         elif key is not None and (slot.tensor.is_meta or place_of(device_map, slot.name) == "disk"):
             if id(slot.tensor) not in in_memory:
                 in_memory[id(slot.tensor)] = deliver(slot.tensor, stored[key].clone())

@@ -9,10 +9,9 @@ import torch
 from torch import nn
 
 from loadguard.core import load
-from loadguard.core.assign import locate
 from loadguard.core.log import forget
 from loadguard.core.shield import shielded
-from loadguard.core.slots import PARAMETER, slots
+from loadguard.core.slots import PARAMETER, parameter_at, slots
 from loadguard.core.tensors import storage_of, under_meta, unobserved
 from loadguard.patches import _transformers
 from loadguard.patches._calls import Args, Function, Kwargs
@@ -37,12 +36,7 @@ def init_weights(wrapped: Function, model: Any, args: Args, kwargs: Kwargs) -> A
 
 def _lacks_ties(model: Any) -> bool:
     declared = getattr(model, "all_tied_weights_keys", None) or {}
-    return any(_weight(model, target) is not _weight(model, source) for target, source in declared.items())
-
-
-def _weight(model: nn.Module, name: str) -> Any:
-    module, key = locate(model, name)
-    return None if module is None else module._parameters.get(key)
+    return any(parameter_at(model, target) is not parameter_at(model, source) for target, source in declared.items())
 
 
 def _initialize(owner: Any, module: nn.Module, computing: set[int]) -> bool:

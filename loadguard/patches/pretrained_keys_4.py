@@ -45,7 +45,7 @@ class _Settled(str):
 
 def load_pretrained_model(wrapped: Function, cls: Any, args: Args, kwargs: Kwargs) -> Any:
     running = load.current()
-    if running is None or not running.is_reading or running.routes is not None:
+    if running is None or not running.is_reading or running.subjects[0].routes:
         return wrapped(*args, **kwargs)
     call = named(wrapped, args, kwargs)
     if (keys := _keys_at_hand(call)) is not None:
@@ -121,9 +121,9 @@ def _load(running: load.Load, wrapped: Function, call: Kwargs, keys: list[str]) 
     changed = {key: name for key, name in routes.items() if stock.get(key) != name}
     unused = [key for key in keys if key not in routes]
     is_right = not (changed or _trips_over(unused, names, call) or _mistakes_the_model(names, call))
-    running.routes = stock if is_right else routes
-    subject.require_match(keys, running.routes)
-    _give_scalars_memory([slot for slot in subject.before if slot.kind in SAVED], set(running.routes.values()))
+    subject.routes.update(stock if is_right else routes)
+    subject.require_match(keys)
+    _give_scalars_memory([slot for slot in subject.before if slot.kind in SAVED], set(subject.routes.values()))
     if is_right:
         return wrapped(**call)
     load.note_repairs(model, rerouted(changed))

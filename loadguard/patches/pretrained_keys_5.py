@@ -21,8 +21,8 @@ def convert_and_load(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> 
     call = named(wrapped, args, kwargs)
     model, keys = call["model"], call["state_dict"].keys()
     router = _Router(running, model, keys, call["load_config"].weight_mapping)
-    running.routes = router.routes
-    running.subjects[0].require_match(keys, router.routes)
+    running.subjects[0].routes.update(router.routes)
+    running.subjects[0].require_match(keys)
     load.note_repairs(model, rerouted(router.changed))
     with router.in_use():
         return wrapped(*args, **kwargs)

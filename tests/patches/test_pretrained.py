@@ -375,6 +375,26 @@ def test_a_tied_model_on_disk_computes_the_same(tmp_path, places, saved_name):
     assert torch.allclose(model(ids).logits, eager(ids).logits, atol=1e-6)
 
 
+@pytest.mark.parametrize("differs", [False, True])
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("memory", ["default", "cast", "low", "lm_head", "model.embed_tokens"])
+def test_a_tied_head_that_was_saved_with_values_of_its_own_keeps_them(tmp_path, differs, shards, memory):
+    config = transformers.LlamaConfig(vocab_size=32, num_key_value_heads=2, tie_word_embeddings=True, **tiny.SMALL)
+    eager = trained(transformers.LlamaForCausalLM(config))
+    if differs:
+        eager.lm_head.weight = nn.Parameter(eager.lm_head.weight * 2)
+    save(eager.state_dict(), tmp_path, config, shards=shards)
+    options = {"default": {}, "cast": {"torch_dtype": torch.float64}, "low": {"low_cpu_mem_usage": True}}.get(memory)
+    if options is None:
+        places = dict.fromkeys(["lm_head", *(f"model.{name}" for name in eager.model._modules)], "cpu")
+        options = {"device_map": {**places, memory: "disk"}, "offload_folder": tmp_path / "offload"}
+    model = type(eager).from_pretrained(tmp_path, **options)
+    ids = torch.tensor([[1, 2, 3]])
+    assert torch.allclose(model(ids).logits.float(), eager(ids).logits, atol=1e-5)
+    if "device_map" not in options:
+        assert (model.lm_head.weight is model.model.embed_tokens.weight) != differs
+
+
 def test_asking_for_an_empty_model_is_no_fault(tmp_path, stock):
     eager = tiny.clip_text()
     eager.save_pretrained(tmp_path)

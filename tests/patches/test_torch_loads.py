@@ -105,6 +105,17 @@ def test_tied_names_with_different_saved_values_keep_them():
     assert (model.embed.weight.sum(), model.head.weight.sum()) == (0, 24)
 
 
+@pytest.mark.parametrize("on_disk", ["embed", "head"])
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_tie_that_is_half_on_disk_computes_with_the_saved_values(tmp_path, on_disk, factor):
+    eager, model = trained(Net()), on_meta()
+    eager.head.weight = nn.Parameter(eager.embed.weight * factor)
+    places = {"embed": "cpu", "head": "cpu", "steps": "cpu", on_disk: "disk"}
+    dispatched(model, eager.state_dict(), tmp_path, device_map=places, offload_folder=tmp_path / "offload")
+    for _ in range(2):
+        assert torch.allclose(model(IDS), eager(IDS))
+
+
 def two_layers():
     return nn.Sequential(Net(), nn.Linear(6, 2))
 

@@ -6,14 +6,9 @@ from typing import Any
 
 from loadguard.core import load
 from loadguard.patches._calls import Args, Function, Kwargs, source_of
-from loadguard.patches.pretrained_tensors.version_4 import (
-    flag_loaded_4,
-    initialize_4,
-    load_4,
-    set_tensor_4,
-    set_tensors_4,
-)
-from loadguard.patches.pretrained_tensors.version_5 import convert_5, initialize_5, load_5, move_missing_5
+from loadguard.patches.pretrained_tensors.shortcuts import convert_5, flag_loaded_4, set_tensor_4, set_tensors_4
+from loadguard.patches.pretrained_tensors.version_4 import initialize_4, load_4
+from loadguard.patches.pretrained_tensors.version_5 import initialize_5, load_5, move_missing_5
 
 __all__ = [
     "convert_5",

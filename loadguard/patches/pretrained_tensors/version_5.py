@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
-from loadguard.core import canary, load, swaps
+from loadguard.core import canary, load
 from loadguard.core.holes import is_intended
 from loadguard.core.log import Ref, ref_of, version_of
 from loadguard.core.repair import device_finder, fill
-from loadguard.core.slots import ATTRIBUTE, SAVED, Slot, slots
+from loadguard.core.slots import ATTRIBUTE, SAVED, Slot, parameter_at, slots
 from loadguard.core.subject import Subject, place_of
-from loadguard.core.tensors import plain_torch, storage_of
+from loadguard.core.tensors import plain_torch, same_values, storage_of
 from loadguard.patches import _transformers
 from loadguard.patches._calls import Args, Function, Kwargs, named
 from loadguard.patches.pretrained_tensors.subject import Pretrained, subject_of
@@ -23,7 +20,6 @@ from loadguard.report import Finding
 
 # What nn.Buffer sets. transformers' replacement lacks them, so assigning it to a module makes a plain attribute.
 _BUFFER_FLAGS = frozenset({"_is_buffer", "persistent"})
-_SAFETENSORS_DTYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
 def load_5(wrapped: Function, _: type, args: Args, kwargs: Kwargs) -> Any:
@@ -35,6 +31,7 @@ def load_5(wrapped: Function, _: type, args: Args, kwargs: Kwargs) -> Any:
     subject = Pretrained(running, model, call["load_config"].device_map)
     result = subject.read(wrapped, args, kwargs)
     missing = (result[0] if isinstance(result, tuple) else result).missing_keys
+    _settle_saved_twice(model, missing)
     declared = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
     made_by_hand = [group for group in subject.ties.groups if declared.isdisjoint(group) and set(group) - missing]
     if made_by_hand:
@@ -47,23 +44,19 @@ def load_5(wrapped: Function, _: type, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
-def convert_5(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
-    """Handing each tensor to a worker thread costs more than mapping it. Saving that pays for our checks."""
-    call = named(wrapped, args, kwargs)
-    if not _is_only_mapped(call["state_dict"], call["load_config"]):
-        return wrapped(*args, **kwargs)
-    # With no pool the loader takes the path that HF_DEACTIVATE_ASYNC_LOAD selects.
-    with swaps.swapped({(sys.modules["transformers.core_model_loading"], "ThreadPoolExecutor"): lambda **_: None}):
-        return wrapped(*args, **kwargs)
-
-
-def _is_only_mapped(state: Mapping[str, Any], config: Any) -> bool:
-    """Whether every tensor stays on the CPU in the dtype of its safetensors file, so that none is read or copied."""
-    on_cpu = all(str(place) == "cpu" for place in (config.device_map or {}).values())
-    if not on_cpu or config.hf_quantizer or config.device_mesh or sys.platform == "win32":
-        return False
-    stored = {value.get_dtype() if hasattr(value, "get_dtype") else "F?" for value in state.values()}
-    return {name for name in stored if "F" in name} <= {_SAFETENSORS_DTYPES.get(config.dtype)}
+def _settle_saved_twice(model: Any, missing: set[str]) -> None:
+    """Decide the declared ties that have a key for each name, where transformers cannot."""
+    for copy, source in list(model.all_tied_weights_keys.items()):
+        if copy in missing or source in missing:
+            continue
+        first, second = parameter_at(model, copy), parameter_at(model, source)
+        if first is None or second is None:
+            continue
+        if first.is_meta != second.is_meta and _transformers.version_is(">=5.4"):
+            del model.all_tied_weights_keys[copy]  # it would compare them, and one is on disk
+        elif not first.is_meta and _transformers.version_is("<5.4") and same_values(first, second):
+            missing.add(copy)  # it ties only what is missing
+            load.note_repairs(model, [Finding("tied", copy, "shares its data again")])
 
 
 def move_missing_5(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:

@@ -1,0 +1,78 @@
+"""Steps of transformers' loader done faster, with the same outcome. What they save pays for our checks."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from loadguard.core import load, swaps
+from loadguard.core.assign import assign_one, load_all, only_assigns
+from loadguard.core.slots import locate, slots
+from loadguard.patches import _transformers
+from loadguard.patches._calls import Args, Function, Kwargs, named
+
+_SAFETENSORS_DTYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+
+
+def flag_loaded_4(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
+    """transformers makes a state dict of every submodule to find the loaded ones."""
+    model, keys = named(wrapped, args, kwargs).values()
+    names = model.state_dict().keys()
+    incomplete = {owner for name in names - set(keys) for owner in _owners(name)}
+    # Older releases initialise some loaded modules as well. That moves the random generator, so it has to stay.
+    if _transformers.version_is("<4.49"):
+        repeats = [name for name in names if name.count(name[: name.find(".") + 1]) > 1]
+        incomplete.update(owner for name in repeats for owner in _owners(name) if owner and name.count(f"{owner}.") > 1)
+    if names and _transformers.version_is("<4.46"):
+        incomplete.add("")
+    named_modules = dict(model.named_modules())
+    for name in named_modules.keys() - incomplete:
+        vars(named_modules[name])["_is_hf_initialized"] = True
+    return {name: module for name, module in named_modules.items() if name in incomplete}
+
+
+def _owners(name: str) -> list[str]:
+    path = name.split(".")
+    return [".".join(path[:depth]) for depth in range(len(path))]
+
+
+def set_tensor_4(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
+    """transformers makes a whole `load_state_dict` call for each tensor."""
+    running = load.current()
+    if running is not None and running.is_reading and len(args) == 3:
+        module, key = locate(args[0], args[1])
+        if module is not None and not module._modules and only_assigns([module]) and assign_one(module, key, args[2]):
+            return None
+    return wrapped(*args, **kwargs)
+
+
+def set_tensors_4(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
+    """transformers goes through all keys twice for each submodule."""
+    call = named(wrapped, args, kwargs)
+    model, state, assign = call["model_to_load"], call["state_dict"], call.get("assign_to_params_buffers", False)
+    is_renamed = any("gamma" in key or "beta" in key for key in state)
+    is_plain = not (call["start_prefix"] or is_renamed or _transformers.library().is_deepspeed_zero3_enabled())
+    held = [slot for slot in slots(model, attributes=False) if slot.name in state] if is_plain else []
+    return [] if held and load_all(model, held, state, assign=assign) else wrapped(*args, **kwargs)
+
+
+def convert_5(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
+    """Handing each tensor to a worker thread costs more than mapping it."""
+    call = named(wrapped, args, kwargs)
+    if not _is_only_mapped(call["state_dict"], call["load_config"]):
+        return wrapped(*args, **kwargs)
+    # With no pool the loader takes the path that HF_DEACTIVATE_ASYNC_LOAD selects.
+    with swaps.swapped({(sys.modules["transformers.core_model_loading"], "ThreadPoolExecutor"): lambda **_: None}):
+        return wrapped(*args, **kwargs)
+
+
+def _is_only_mapped(state: Mapping[str, Any], config: Any) -> bool:
+    """Whether every tensor stays on the CPU in the dtype of its safetensors file, so that none is read or copied."""
+    on_cpu = all(str(place) == "cpu" for place in (config.device_map or {}).values())
+    if not on_cpu or config.hf_quantizer or config.device_mesh or sys.platform == "win32":
+        return False
+    stored = {value.get_dtype() if hasattr(value, "get_dtype") else "F?" for value in state.values()}
+    return {name for name in stored if "F" in name} <= {_SAFETENSORS_DTYPES.get(config.dtype)}
