@@ -18,7 +18,6 @@ from loadguard.core import swaps
 from loadguard.core.slots import PARAMETER, SAVED, Slot, all_modules
 
 _TORCH = nn.modules.module
-_PLAIN_TYPES = frozenset({int, float, bool, str, tuple, list, dict, type(None)})
 _steps_of = attrgetter(
     "_load_from_state_dict", "set_extra_state", "__setattr__", "register_parameter", "register_buffer"
 )
@@ -54,20 +53,6 @@ def _copy_all(saved: list[Slot], state: Mapping[str, Any]) -> bool:
             for slot in saved:
                 slot.tensor.copy_(state[slot.name])
     except RuntimeError:  # torch will meet it again, and say which key it is
-        return False
-    return True
-
-
-def assign_attribute(module: nn.Module, name: str, value: Any) -> bool:
-    """Set a plain value or a new child as `Module.__setattr__` does. False, with nothing changed, for anything else."""
-    own = module.__dict__
-    if "_modules" not in own or name in own["_parameters"] or name in own["_buffers"] or name in own["_modules"]:
-        return False
-    if type(value) in _PLAIN_TYPES:
-        super(nn.Module, module).__setattr__(name, value)
-    elif isinstance(value, nn.Module) and name not in own and not _TORCH._global_module_registration_hooks:
-        own["_modules"][name] = value
-    else:
         return False
     return True
 

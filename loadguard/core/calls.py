@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 _IN_PLACE_OPERATORS = frozenset(
     f"__{name}__"
@@ -17,6 +18,8 @@ _IN_PLACE_OPERATORS = frozenset(
     )
 )
 _VALUES_UNTOUCHED = frozenset({"requires_grad_", "detach_", "share_memory_", "set_"})
+# These write to their running statistics when the flag is on, and neither their names nor their schemas say so.
+_UPDATES_STATISTICS: dict[Any, str] = {functional.batch_norm: "training", functional.instance_norm: "use_input_stats"}
 _CONSTANT_INITIALISERS = frozenset({"constant_", "ones_", "zeros_", "eye_", "dirac_"})
 
 
@@ -42,6 +45,11 @@ def is_random(func: Any) -> bool:
     name = name_of(func)
     if getattr(func, "__module__", None) == "torch.nn.init":
         return name not in _CONSTANT_INITIALISERS
+    # A function that is written in Python may draw through the operators that it names.
+    return any(map(_is_random_operator, (name, *getattr(getattr(func, "__code__", None), "co_names", ()))))
+
+
+def _is_random_operator(name: str) -> bool:
     operator = getattr(torch.ops.aten, name, None) if name[:1].isalpha() else None
     overloads: list[str] = getattr(operator, "overloads", list)()
     return any(torch.Tag.nondeterministic_seeded in getattr(operator, overload).tags for overload in overloads)
@@ -53,6 +61,8 @@ def written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Te
         return tensors_in(kwargs["out"])
     if _is_in_place(func) or kwargs.get("inplace"):
         return tensors_in(args[0] if args else next(iter(kwargs.values()), None))
+    if kwargs.get(_UPDATES_STATISTICS.get(func, "")):
+        return tensors_in([*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")])
     return []
 
 

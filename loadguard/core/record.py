@@ -18,7 +18,7 @@ from loadguard.core.calls import map_leaves, name_of, sets_data, tensors_in, wri
 from loadguard.core.capture import Call
 from loadguard.core.holes import mark_intended
 from loadguard.core.log import accept_version, entry_of, forget, log, log_fill, new_id, ref_of, stand_in
-from loadguard.core.reads import answer
+from loadguard.core.reads import answer, is_shared, real_if_shared
 from loadguard.core.tensors import is_meta_context, storage_of, unobserved
 
 # Runs a call the way a torch function mode does: (mode, func, types, args, kwargs).
@@ -31,15 +31,18 @@ _INSPECTIONS = frozenset(
     | {"untyped_storage", "storage_offset", "element_size", "requires_grad_", "detach", "_set_grad_enabled"}
     | {"is_inference", "is_conj", "__deepcopy__", "__hash__", "_parse_to", "device"}
 )
-# Old torch does not show `tensor[indices]` to a mode, only the `new_empty` of its meta kernel, which is not its value.
-_META_KERNELS = frozenset({"torch._meta_registrations", "torch._refs", "torch._prims", "torch._decomp.decompositions"})
+# These modules make empty tensors that stand for values: meta kernels, which is all that old torch shows a mode of
+# `tensor[indices]`, and the rebuilding of a pickled or `copy.copy`-ed meta tensor.
+_MAKES_PLACEHOLDERS = frozenset(
+    {"torch._meta_registrations", "torch._refs", "torch._prims", "torch._decomp.decompositions", "torch._utils"}
+)
 _handlers: dict[Any, Callable[..., Any]] = {}
 
 
 def observe(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run one torch call, and log it if it concerns a meta tensor."""
     handler = _handlers.get(func) or _handlers.setdefault(func, _handler_for(func))
-    if handler is _inspection or sys._getframe(2).f_globals.get("__name__") in _META_KERNELS:
+    if handler is _inspection or sys._getframe(2).f_globals.get("__name__") in _MAKES_PLACEHOLDERS:
         return run(mode, func, types, args, kwargs)
     # A literal device="meta", unlike a device that was passed in or taken from another tensor.
     asks_for_meta = type(kwargs.get("device")) is str and "meta" in sys._getframe(2).f_code.co_consts
@@ -136,7 +139,9 @@ def _fill(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], kwa
 def _log_fill(func: Any, tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Log a call that overwrites all of a storage. False if it is another kind of call."""
     storage = storage_of(tensor)
-    if storage is None or not tensor.is_contiguous() or tensor.is_conj() or not 0 < tensor.nbytes == storage.nbytes():
+    if storage is None or is_shared(storage):
+        return False
+    if not tensor.is_contiguous() or tensor.is_conj() or not 0 < tensor.nbytes == storage.nbytes():
         return False
     for value in (*args, *kwargs.values()):
         if value is not tensor and isinstance(value, Tensor):
@@ -175,7 +180,16 @@ def _general(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], 
     operands = tensors_in((args, kwargs))
     targets = written(func, args, kwargs)
     on_meta = [tensor for tensor in operands if tensor.is_meta]
+    if any(is_shared(storage_of(tensor)) for tensor in on_meta):
+        real_args, real_kwargs = map_leaves(real_if_shared, (args, kwargs))
+        result = _general(run, mode, func, types, real_args, real_kwargs)
+        returned = (
+            old for old, new in zip(targets, written(func, real_args, real_kwargs), strict=True) if new is result
+        )
+        return next(returned, result)
     if not on_meta:
+        if "out" in kwargs and targets:
+            return func(*args, **kwargs)  # the context would ask a factory for a meta tensor
         result = run(mode, func, types, args, kwargs)
         if isinstance(result, Tensor) and result.is_meta:
             if result.layout != torch.strided:

@@ -14,7 +14,7 @@ from loadguard.core.log import Ref
 from loadguard.core.replay import replay
 from loadguard.core.slots import NON_PERSISTENT, PARAMETER, SAVED, Slot
 from loadguard.core.tensors import CPU, empty_like, like, plain_torch, storage_of
-from loadguard.report import Finding
+from loadguard.report import Finding, LoadError
 
 DeviceOf = Callable[[Slot], torch.device]
 
@@ -47,7 +47,7 @@ def fill(recipes: list[tuple[Slot, Ref]], device_of: DeviceOf) -> list[Finding]:
     moved: dict[tuple[int, torch.device], Any] = {}
     done: dict[int, Tensor] = {}
     with plain_torch():
-        for (slot, ref), storage in zip(recipes, replay([ref for _, ref in recipes]), strict=True):
+        for (slot, ref), storage in zip(recipes, _compute(recipes), strict=True):
             if id(slot.tensor) not in done:
                 device = device_of(slot)
                 if (ref.token, device) not in moved:
@@ -60,6 +60,23 @@ def fill(recipes: list[tuple[Slot, Ref]], device_of: DeviceOf) -> list[Finding]:
             else:
                 repairs.append(Finding("restored", slot.name, "restored to what the constructor computes"))
     return repairs
+
+
+def _compute(recipes: list[tuple[Slot, Ref]]) -> list[Any]:
+    try:
+        return replay([ref for _, ref in recipes])
+    except (RuntimeError, IndexError, ValueError) as error:  # a meta kernel checks less than a real one
+        cause = f"the constructor's calls fail when they are repeated on real tensors ({error})"
+        remedy = "Build the model on a real device."
+        raise LoadError(Finding("meta", slot.name, cause, remedy) for slot, ref in recipes if _fails(ref)) from error
+
+
+def _fails(ref: Ref) -> bool:
+    try:
+        replay([ref])
+    except (RuntimeError, IndexError, ValueError):
+        return True
+    return False
 
 
 def deliver(tensor: Tensor, value: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ ATTRIBUTE = "attribute"
 SAVED = (PARAMETER, BUFFER)
 NON_PARAMETERS = (BUFFER, NON_PERSISTENT, ATTRIBUTE)
 
+Holders = dict[int, tuple[str, Any]]  # id -> name, value
+
 _MAX_NESTING = 8
 _TORCH_STATE_COUNT = len(vars(nn.Module()))
 _TORCH_STATE = frozenset(vars(nn.Module())) | {"_hf_hook"}
@@ -109,8 +111,13 @@ def parameter_at(model: nn.Module, name: str) -> Tensor | None:
     return None if module is None else module._parameters.get(key)
 
 
-def slots(model: nn.Module, *, recurse: bool = True, attributes: bool = True) -> list[Slot]:
-    """Parameters, buffers and tensor attributes. A tensor that is held under two names is there twice."""
+def slots(
+    model: nn.Module, *, recurse: bool = True, attributes: bool = True, holders: Holders | None = None
+) -> list[Slot]:
+    """Parameters, buffers and tensor attributes. A tensor that is held under two names is there twice.
+
+    `holders` is given every attribute that might hold more.
+    """
     found: list[Slot] = []
     tensorless: set[int] = set()  # such as the config that every layer holds
     new = tuple.__new__
@@ -131,6 +138,8 @@ def slots(model: nn.Module, *, recurse: bool = True, attributes: bool = True) ->
                 continue
             if type(value) is tuple and _SCALARS.issuperset(map(type, value)):
                 continue
+            if holders is not None:
+                holders[id(value)] = prefix + key, value
             held = list(_held(value, (), False, set()))
             if not held:
                 tensorless.add(id(value))

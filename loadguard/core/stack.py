@@ -22,8 +22,15 @@ def _is_of_module(frame: FrameType) -> bool:
     return frame.f_code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), nn.Module)
 
 
+def _is_constructor(frame: FrameType) -> bool:
+    code = frame.f_code
+    if code.co_name != "__init__" or not code.co_argcount:
+        return False
+    return isinstance(frame.f_locals.get(code.co_varnames[0]), nn.Module)
+
+
 def constructors_running() -> int:
-    return sum(frame.f_code.co_name == "__init__" and _is_of_module(frame) for frame in frames())
+    return sum(map(_is_constructor, frames()))
 
 
 def is_forward_pass() -> bool:

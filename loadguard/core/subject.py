@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from loadguard.core import guard
+from loadguard.core.hidden import restore_hidden
 from loadguard.core.holes import find_holes, hole_findings, is_intended, lacks_value, recipe_of
 from loadguard.core.load import Load, note_repairs, where
 from loadguard.core.repair import deliver, device_finder, fill, mend
-from loadguard.core.slots import NON_PARAMETERS, SAVED, Slot, all_modules, slots
+from loadguard.core.slots import NON_PARAMETERS, SAVED, Holders, Slot, all_modules, slots
 from loadguard.core.tensors import CPU, plain_torch
 from loadguard.core.ties import Ties
 from loadguard.core.twin import build_twin, recipes_from
@@ -32,7 +33,10 @@ class Subject:
     def __init__(self, load: Load, model: nn.Module) -> None:
         self.load, self.model, self.where = load, model, where(model, load.source)
         with plain_torch():
-            self.before = slots(model)
+            holders: Holders = {}
+            self.before = slots(model, holders=holders)
+            if not load.is_shapes_only:  # where an eager build has them
+                note_repairs(model, restore_hidden(model, self.before, holders, CPU))
             self.ties = Ties(self.before)
         self.names = {slot.name: (slot.module, slot.key) for slot in self.before if slot.kind in SAVED}
         # Holding the real weights of a model that was built eagerly would double the memory of the load.

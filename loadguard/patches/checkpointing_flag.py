@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from loadguard.core.assign import assign_attribute, is_torchs_own
+from loadguard.core.assign import is_torchs_own
 from loadguard.core.checkpointing.code import FLAG, FUNCTION
 from loadguard.core.checkpointing.flags import has_flag, is_on, own_function
 from loadguard.patches import _checkpointing_state as state
@@ -22,6 +22,7 @@ from loadguard.patches._checkpointing_function import DEFAULT
 from loadguard.wrapping import Switch
 
 _WATCHED = frozenset({FLAG, FUNCTION})
+_PLAIN_TYPES = frozenset({int, float, bool, str, tuple, list, dict, type(None)})
 
 
 class _DefaultFunction:
@@ -56,15 +57,24 @@ def list_attributes(original: Callable[..., list[str]], switch: Switch) -> Calla
 def set_attribute(original: Callable[..., None], switch: Switch) -> Callable[..., None]:
     is_compiling = torch.compiler.is_compiling
     is_stock = is_torchs_own(original)
+    child_hooks = nn.modules.module._global_module_registration_hooks
 
+    # One function, since torch.compile passes over a frame of this name and would compile a helper's.
     def __setattr__(self: nn.Module, name: str, value: Any) -> None:
-        if name in _WATCHED or (FLAG in self.__dict__ and (name == "training" or isinstance(value, nn.Module))):
-            return set_watched(self, name, value)
-        if not is_stock or is_compiling() or not assign_attribute(self, name, value):
-            original(self, name, value)
-
-    def set_watched(self: nn.Module, name: str, value: Any) -> None:
-        if not switch.on or is_compiling():
+        if is_compiling():
+            return original(self, name, value)
+        own = self.__dict__
+        if name not in _WATCHED and not (FLAG in own and (name == "training" or isinstance(value, nn.Module))):
+            # torch is slow to set a plain value or a new child. Saving that pays for our wrappers.
+            is_free = "_modules" in own and not (name in own["_parameters"] or name in own["_buffers"])
+            if is_stock and is_free and name not in own["_modules"]:
+                if type(value) in _PLAIN_TYPES:
+                    return super(nn.Module, self).__setattr__(name, value)
+                if isinstance(value, nn.Module) and name not in own and not child_hooks:
+                    own["_modules"][name] = value
+                    return None
+            return original(self, name, value)
+        if not switch.on:
             return original(self, name, value)
         was_on, previous = is_on(self), own_function(self)
         original(self, name, value)

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from loadguard.core import guard, load
 from loadguard.core.assign import is_torchs_own, load_all
+from loadguard.core.hidden import restore_hidden
 from loadguard.core.holes import lacks_value, offloaded_modules
 from loadguard.core.keys import saved_key
 from loadguard.core.repair import blank, mend
-from loadguard.core.slots import ATTRIBUTE, NON_PERSISTENT, PARAMETER, SAVED, Slot, slots
+from loadguard.core.slots import ATTRIBUTE, NON_PERSISTENT, PARAMETER, SAVED, Holders, Slot, slots
 from loadguard.core.tensors import plain_torch
 from loadguard.core.ties import Ties
 from loadguard.patches._calls import Args, Function, Kwargs, named
@@ -28,15 +29,18 @@ def load_state_dict(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwa
         return wrapped(*args, **kwargs)
     assign = bool(call.get("assign"))
     with plain_torch():
-        held = slots(model)
+        holders: Holders = {}
+        held = slots(model, holders=holders)
         holes = [slot for slot in held if lacks_value(slot.tensor)]
         ties = Ties(held if holes or assign else [])  # copying into tensors keeps what they share
         on_meta = [slot for slot in holes if slot.kind in SAVED and slot.tensor.is_meta]
         if on_meta:
             _refuse_offloaded(model, on_meta, state)
-            if not assign:
-                _make_room(held, on_meta, state, call.get("strict", True))
-                held = [slot.now() for slot in held]
+        device = _device_for(held, state) if any(slot.kind in SAVED for slot in holes) else None
+        repairs = [] if device is None else restore_hidden(model, held, holders, device)
+        if on_meta and device is not None and not assign:
+            _make_room(on_meta, state, device, call.get("strict", True))
+            held = [slot.now() for slot in held]
     had_holes = any(slot.kind != ATTRIBUTE for slot in holes)
     needs_care = bool(holes or ties.groups or ties.views)
     loaded = load_all(model, held, state, assign=assign) if is_torchs_own(wrapped) else None
@@ -45,13 +49,13 @@ def load_state_dict(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwa
     if loaded and ties.groups:  # a module that is held under two names keeps what was assigned last
         loaded = [slot.now() for slot in loaded]
     if needs_care:
-        _make_whole(model, loaded or slots(model), ties, had_holes)
+        _make_whole(model, loaded or slots(model), ties, had_holes, repairs)
     return result
 
 
-def _make_whole(model: nn.Module, held: list[Slot], ties: Ties, had_holes: bool) -> None:
+def _make_whole(model: nn.Module, held: list[Slot], ties: Ties, had_holes: bool, repairs: list[Finding]) -> None:
     with plain_torch():
-        repairs = ties.retie(held)
+        repairs = repairs + ties.retie(held)
         mended, holes = mend(model, slots(model) if repairs else held, draw=(NON_PERSISTENT, ATTRIBUTE))
         # A model that was built eagerly may hold a meta tensor on purpose.
         guard.arm(model, holes if had_holes else [])
@@ -72,13 +76,15 @@ def _refuse_offloaded(model: nn.Module, on_meta: list[Slot], state: Mapping[str,
         raise LoadError(Finding("meta", name, cause, remedy, type(model).__name__) for name in names)
 
 
-def _make_room(held: list[Slot], on_meta: list[Slot], state: Mapping[str, Any], strict: bool) -> None:
-    """Give memory to the meta tensors that torch is about to copy into, which would otherwise drop the values."""
+def _device_for(held: list[Slot], state: Mapping[str, Any]) -> torch.device | None:
+    """Where the model is, or else the checkpoint. None if the checkpoint has no values."""
     source = next(filter(_is_real, state.values()), None)
-    if source is None:
-        return
     weights = (slot.tensor for slot in held if slot.kind == PARAMETER and not slot.tensor.is_meta)
-    device = next(weights, source).device
+    return None if source is None else next(weights, source).device
+
+
+def _make_room(on_meta: list[Slot], state: Mapping[str, Any], device: torch.device, strict: bool) -> None:
+    """Give memory to the meta tensors that torch is about to copy into, which would otherwise drop the values."""
     # A module may read a tensor from keys of its own, such as the `weight._data` of a quantized layer.
     parents = {key.rpartition(".")[0] for key in state if isinstance(key, str)}
     keys = [slot.name if slot.name in state else saved_key(slot.name) for slot in on_meta]

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from loadguard.core import canary, guard
 from loadguard.core.assign import is_torchs_own
+from loadguard.core.hidden import restore_hidden
 from loadguard.core.holes import find_holes, lacks_value, recipe_of
 from loadguard.core.load import note_repairs
 from loadguard.core.log import entry_of, ref_of, stand_in
 from loadguard.core.record import Recorder
 from loadguard.core.repair import mend
-from loadguard.core.slots import ATTRIBUTE, BUFFER, PARAMETER, Slot, slots
+from loadguard.core.slots import ATTRIBUTE, BUFFER, PARAMETER, Holders, Slot, slots
 from loadguard.core.tensors import empty_like, plain_torch, storage_of
 from loadguard.core.ties import Ties
 from loadguard.patches._calls import Args, Function, Kwargs
@@ -25,12 +26,13 @@ _KEPT_SAVED_BUFFER_BYTES = 1 << 20
 
 def to_empty(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
     device, recurse = kwargs.get("device"), kwargs.get("recurse", True)
-    before = _Before(model, recurse)
+    target = None if device is None else torch.device(device)
+    before = _Before(model, recurse, target)
     if device is not None and not args and kwargs.keys() <= {"device", "recurse"} and is_torchs_own(wrapped):
         result = model._apply(lambda tensor: empty_like(tensor, device), recurse=recurse)
     else:
         result = wrapped(*args, **kwargs)
-    before.carry_over(None if device is None else torch.device(device))
+    before.carry_over()
     return result
 
 
@@ -41,7 +43,7 @@ def apply(original: Function, switch: Any) -> Function:
         conversion = _Conversion(fn, self, kwargs.get("recurse", args[0] if args else True))
         result = original(self, conversion, *args, **kwargs)
         if conversion.before is not None:
-            conversion.before.carry_over(None)
+            conversion.before.carry_over()
         return result
 
     return _apply
@@ -63,7 +65,7 @@ class _Conversion:
                 guard.pass_on(tensor, new)
         elif not tensor.is_meta:
             # Only now is it known that the model is going to meta. This is its first tensor to do so.
-            self.before = self.before or _Before(self.model, self.recurse)
+            self.before = self.before or _Before(self.model, self.recurse, None)
         else:
             if not isinstance(tensor, nn.Parameter) and entry_of(storage_of(new)) is None and ref_of(tensor):
                 with Recorder():
@@ -75,14 +77,18 @@ class _Conversion:
 class _Before:
     """A model's buffers and ties before their data is dropped."""
 
-    def __init__(self, model: nn.Module, recurse: bool) -> None:
+    def __init__(self, model: nn.Module, recurse: bool, device: torch.device | None) -> None:
         self.model, self.recurse = model, recurse
+        self.device = None if device is None or device.type == "meta" else device  # if it goes to a real one
         with plain_torch():
-            held = slots(model, recurse=recurse)
+            holders: Holders = {}
+            held = slots(model, recurse=recurse, holders=holders)
+            self.repairs = [] if self.device is None else restore_hidden(model, held, holders, self.device)
             self.ties = Ties(held)
         self.buffers = {slot.name: slot.tensor for slot in held if slot.kind not in (PARAMETER, ATTRIBUTE)}
 
-    def carry_over(self, device: torch.device | None) -> None:
+    def carry_over(self) -> None:
+        device = self.device
         with plain_torch():
             held = slots(self.model, recurse=self.recurse)
             views = {view.name for view in self.ties.views}
@@ -94,9 +100,9 @@ class _Before:
                     if id(old) not in successors:
                         successors[id(old)] = _successor(slot, old)
                     slot.put(successors[id(old)])
-            repairs = self.ties.retie([slot.now() for slot in held])
+            repairs = self.repairs + self.ties.retie([slot.now() for slot in held])
             held = slots(self.model, recurse=self.recurse)
-            if device is None or device.type == "meta":
+            if device is None:
                 holes = find_holes(self.model, held)
             else:
                 mended, holes = mend(self.model, held, device_of=lambda _: device)

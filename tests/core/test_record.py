@@ -44,6 +44,19 @@ def through_numpy(tensor):
     return tensor
 
 
+def after_numpy(tensor):
+    array = tensor.numpy()
+    doubled = tensor.mul_(2) * 2
+    array[0, 0] += 1
+    return doubled + tensor
+
+
+def running_mean(tensor):
+    mean = torch.zeros(4)
+    nn.functional.batch_norm(tensor, mean, torch.ones(4), training=True)
+    return mean.repeat(4, 1)
+
+
 # Each makes a 4 x 4 tensor from two earlier ones and a small number.
 OPERATIONS = {
     "arange": lambda a, b, n: torch.arange(16).view(4, 4) / (n + 3),
@@ -84,6 +97,9 @@ OPERATIONS = {
     "nonzero": lambda a, b, n: a + b.nonzero().sum(),
     "tolist": lambda a, b, n: torch.tensor(a.tolist()),
     "write through numpy": lambda a, b, n: through_numpy(a.float() + 1),
+    "write on both sides of numpy": lambda a, b, n: after_numpy(a.float() + 1),
+    "running mean": lambda a, b, n: running_mean(a.float()),
+    "real out": lambda a, b, n: torch.arange(16, out=torch.LongTensor()).view(4, 4) / 2,
 }
 HIDES_INDEXING = torch.__version__ < "2.4"
 if HIDES_INDEXING:
@@ -168,6 +184,14 @@ def after_seeding(initialise):
 @pytest.mark.parametrize("name", ["normal_", "trunc_normal_", "orthogonal_", "xavier_uniform_", "dirac_"])
 def test_initialisers_after_a_seed_of_the_constructors_own_are_exact(name):
     require_same(*loaded(after_seeding(getattr(nn.init, name))))
+
+
+def test_a_function_that_draws_through_other_operators_is_exact_after_a_seed():
+    require_same(*loaded(after_seeding(nn.functional.gumbel_softmax)))
+
+
+def test_a_write_through_numpy_reaches_a_large_tensor():
+    require_same(*loaded(lambda: through_numpy(torch.zeros(2000, 1000))))
 
 
 def test_a_generator_that_is_seeded_again_starts_again():
@@ -255,6 +279,19 @@ def test_a_layer_whose_size_is_computed_with_tensors_stays_on_meta(make):
         layer = make(torch.arange(4).sum())
     assert layer.weight.is_meta
     assert layer.weight.shape == eager.weight.shape
+
+
+def test_a_copy_that_torch_rebuilds_as_an_empty_tensor_is_refused():
+    model, _ = loaded(lambda: copy.copy(torch.ones(3)))
+    assert [finding.name for finding in loadguard.audit(model).findings] == ["value"]
+
+
+def test_a_call_that_only_fails_on_real_tensors_names_its_tensor():
+    with torch.device("meta"):
+        model = Holder(lambda: torch.ones(3).index_select(0, torch.tensor([5])))
+        model.register_buffer("fine", torch.ones(3), persistent=False)
+    with pytest.raises(loadguard.LoadError, match=r"^value: .*out of range"):
+        model.load_state_dict(Holder(lambda: None).state_dict(), assign=True)
 
 
 def test_a_write_that_was_not_recorded_is_refused():
