@@ -74,7 +74,7 @@ def _assign(module: nn.Module, key: str, old: Tensor, value: Tensor, is_paramete
 
 
 def _fits(old: Any, value: Any) -> bool:
-    if type(value) is not Tensor or type(old) not in (Tensor, nn.Parameter):
+    if type(value) is not Tensor or value.is_meta or type(old) not in (Tensor, nn.Parameter):
         return False
     return bool(value.shape == old.shape and (value.is_floating_point() or not old.requires_grad))
 

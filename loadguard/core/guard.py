@@ -20,7 +20,7 @@ from loadguard.core.slots import (
 )
 from loadguard.core.stack import constructors_running, running_calls
 from loadguard.core.tensors import plain_torch, storage_of, storages_of, under_meta
-from loadguard.report import LoadError, log_repairs
+from loadguard.report import Finding, LoadError, log_repairs
 
 enabled: object = False  # the switch of the patch, which its hooks outlive
 _COMPILER_PASSES_MODULES = bool(torch.__version__ >= "2.13")
@@ -29,11 +29,12 @@ _COMPILER_PASSES_MODULES = bool(torch.__version__ >= "2.13")
 class _Lease:
     """Keeps the guard on a module. The holes own it, so the guard goes with them, whoever replaces them."""
 
-    __slots__ = ("hooks", "key")
+    __slots__ = ("hooks", "key", "tensor_id")
 
-    def __init__(self, module: nn.Module, key: str | None) -> None:
+    def __init__(self, module: nn.Module, key: str | None, tensor_id: int = 0) -> None:
         self.hooks = module._forward_pre_hooks
         self.key = key  # of the tensor that this lease is for
+        self.tensor_id = tensor_id
         self.hooks[id(self)] = check_first_forward
 
     def __del__(self) -> None:
@@ -50,13 +51,22 @@ def watch(module: nn.Module, key: str, hole: Tensor) -> None:
     for _, storage in storages_of(hole):
         leases = getattr(storage, "_loadguard_leases", ())
         if not (leases and any(old.key == key and id(old) in module._forward_pre_hooks for old in leases)):
-            storage._loadguard_leases = (*leases, _Lease(module, key))
+            storage._loadguard_leases = (*leases, _Lease(module, key, id(hole)))
 
 
 def watch_each(holes: list[Slot]) -> None:
     """Guard the modules that hold `holes`."""
     for slot in holes if enabled else ():
         watch(slot.module, slot.key, slot.tensor)
+
+
+def _leases_for(hole: Tensor) -> list[_Lease]:
+    """One for each place that this very tensor, and not just a view of its storage, was put in."""
+    return [lease for lease in getattr(storage_of(hole), "_loadguard_leases", ()) if lease.tensor_id == id(hole)]
+
+
+def is_in_several_places(hole: Tensor) -> bool:
+    return len(_leases_for(hole)) > 1
 
 
 def pass_on(old: Tensor, new: Tensor) -> None:
@@ -139,11 +149,7 @@ def _check(module: nn.Module) -> None:
     ):
         return  # counting shapes or FLOPs
     root = next((outer for outer in reversed(running) if any(module is m for m in all_modules(outer))), module)
-    with plain_torch():
-        _follow_parameters(root)
-        held = slots(root)
-        repairs, holes = mend(root, held, draw=NON_PARAMETERS)
-    log_repairs([repair._replace(where=type(root).__name__) for repair in repairs])
+    held, holes = catch_up(root)
     if not inputs and all(slot.tensor.is_meta for slot in held if slot.kind == PARAMETER):
         return
     if not holes:
@@ -179,12 +185,30 @@ def _modules_due(module: nn.Module) -> set[int]:
     return due
 
 
-def _follow_parameters(model: nn.Module) -> None:
-    """Point attributes that still hold a replaced meta parameter, such as an RNN's weight list, at its successor."""
+def catch_up(model: nn.Module) -> tuple[list[Slot], list[Slot]]:
+    """Do for a model that was loaded by hand what a guarded load does. Returns its slots, and the holes among them."""
+    with plain_torch():
+        repairs = _follow_parameters(model)
+        held = slots(model)
+        mended, holes = mend(model, held, draw=NON_PARAMETERS)
+    log_repairs([repair._replace(where=type(model).__name__) for repair in repairs + mended])
+    return held, holes
+
+
+def _follow_parameters(model: nn.Module) -> list[Finding]:
+    """Give a replaced meta parameter's successor to those that still hold it: a tied head, or an RNN's weight list."""
     parameters = {id(module._forward_pre_hooks): module._parameters for module in all_modules(model)}
-    for slot in slots(model):
-        if slot.kind == ATTRIBUTE and isinstance(slot.tensor, nn.Parameter) and slot.tensor.is_meta:
-            for lease in getattr(storage_of(slot.tensor), "_loadguard_leases", ()):
-                successor = parameters.get(id(lease.hooks), {}).get(lease.key)
-                if successor is not None:
-                    slot.put(successor)
+    repairs = []
+    for slot in find_holes(model, slots(model)):
+        if isinstance(slot.tensor, nn.Parameter) and slot.tensor.is_meta:
+            leases = _leases_for(slot.tensor)
+            successors = (parameters.get(id(lease.hooks), {}).get(lease.key) for lease in leases)
+            successor = next((new for new in successors if new is not None and not new.is_meta), None)
+            if successor is None:
+                continue
+            if slot.kind == ATTRIBUTE:
+                slot.put(successor)
+            elif (type(successor), successor.shape) == (type(slot.tensor), slot.tensor.shape):
+                slot.put(successor)
+                repairs.append(Finding("tied", slot.name, "shares its data again"))
+    return repairs

@@ -58,7 +58,7 @@ def _make_whole(model: nn.Module, held: list[Slot], ties: Ties, had_holes: bool,
         repairs = repairs + ties.retie(held)
         mended, holes = mend(model, slots(model) if repairs else held, draw=(NON_PERSISTENT, ATTRIBUTE))
         # A model that was built eagerly may hold a meta tensor on purpose.
-        guard.arm(model, holes if had_holes else [])
+        guard.arm(model, holes if had_holes else [slot for slot in holes if slot.kind in SAVED])
     load.note_repairs(model, repairs + mended)
 
 

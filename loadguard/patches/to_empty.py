@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from loadguard.core import canary, guard
 from loadguard.core.assign import is_torchs_own
 from loadguard.core.hidden import restore_hidden
-from loadguard.core.holes import find_holes, lacks_value, recipe_of
+from loadguard.core.holes import find_holes, hole_findings, lacks_value, recipe_of
 from loadguard.core.load import note_repairs
 from loadguard.core.log import entry_of, ref_of, stand_in
 from loadguard.core.record import Recorder
@@ -19,9 +20,11 @@ from loadguard.core.slots import ATTRIBUTE, BUFFER, PARAMETER, Holders, Slot, sl
 from loadguard.core.tensors import empty_like, plain_torch, storage_of
 from loadguard.core.ties import Ties
 from loadguard.patches._calls import Args, Function, Kwargs
+from loadguard.report import load_error_like
 
 # People move a model to meta to free its memory, and a quantized model keeps its weights in saved buffers.
 _KEPT_SAVED_BUFFER_BYTES = 1 << 20
+_NO_DATA = "Cannot copy out of meta tensor"  # which some callers look for
 
 
 def to_empty(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
@@ -41,12 +44,27 @@ def apply(original: Function, switch: Any) -> Function:
         if not switch.on or type(fn) is _Conversion or torch.compiler.is_compiling():
             return original(self, fn, *args, **kwargs)
         conversion = _Conversion(fn, self, kwargs.get("recurse", args[0] if args else True))
-        result = original(self, conversion, *args, **kwargs)
+        try:
+            result = original(self, conversion, *args, **kwargs)
+        except NotImplementedError as error:
+            if _NO_DATA not in str(error) or not _catch_up(self, error):
+                raise
+            result = original(self, conversion, *args, **kwargs)
         if conversion.before is not None:
             conversion.before.carry_over()
         return result
 
     return _apply
+
+
+def _catch_up(model: nn.Module, error: NotImplementedError) -> bool:
+    """A move has met a meta tensor. True if the model was loaded by hand, and is whole now."""
+    if not guard.enabled or all(weight.is_meta for weight in model.parameters()):
+        return False
+    held, holes = guard.catch_up(model)
+    if stuck := [slot for slot in holes if slot.tensor.is_meta and slot.kind != ATTRIBUTE]:
+        raise load_error_like(error, hole_findings(stuck, f"{_NO_DATA} in {type(model).__name__}")) from error
+    return not any(slot.now().tensor.is_meta for slot in held if slot.kind != ATTRIBUTE)
 
 
 class _Conversion:
@@ -85,6 +103,10 @@ class _Before:
             held = slots(model, recurse=recurse, holders=holders)
             self.repairs = [] if self.device is None else restore_hidden(model, held, holders, self.device)
             self.ties = Ties(held)
+            # These may be tied to a module that gets its memory in another call.
+            self.shared = [
+                s for s in held if s.kind == PARAMETER and s.tensor.is_meta and guard.is_in_several_places(s.tensor)
+            ]
         self.buffers = {slot.name: slot.tensor for slot in held if slot.kind not in (PARAMETER, ATTRIBUTE)}
 
     def carry_over(self) -> None:
@@ -101,6 +123,8 @@ class _Before:
                         successors[id(old)] = _successor(slot, old)
                     slot.put(successors[id(old)])
             repairs = self.repairs + self.ties.retie([slot.now() for slot in held])
+            for old in self.shared if device is not None else ():
+                _share_successor(old)
             held = slots(self.model, recurse=self.recurse)
             if device is None:
                 holes = find_holes(self.model, held)
@@ -112,6 +136,17 @@ class _Before:
             else:
                 guard.watch_each(holes)
         note_repairs(self.model, repairs)
+
+
+def _share_successor(old: Slot) -> None:
+    """Give all the holders of a meta parameter the memory that the first of them got."""
+    new, storage = old.now().tensor, storage_of(old.tensor)
+    if new is old.tensor or storage is None:
+        return
+    successors = vars(storage).setdefault("_loadguard_successors", weakref.WeakValueDictionary())
+    first = successors.setdefault(id(old.tensor), new)
+    if type(first) is type(new) and (first.shape, first.dtype, first.device) == (new.shape, new.dtype, new.device):
+        old.put(first)
 
 
 def _successor(slot: Slot, old: Tensor) -> Tensor:

@@ -216,6 +216,40 @@ def test_buffers_are_restored_at_the_first_forward_after_a_load_by_hand():
     assert torch.equal(model(IDS), eager(IDS))
 
 
+def test_a_tie_survives_a_load_of_one_of_its_modules():
+    eager, model = trained(Net()), on_meta()
+    model.embed.load_state_dict(eager.embed.state_dict(), assign=True)
+    model(IDS)
+    require_same(model, eager)
+
+
+def test_a_tie_survives_to_empty_module_by_module():
+    eager, model = trained(Net()), on_meta()
+    for module in model.modules():
+        module.to_empty(device="cpu", recurse=False)
+    model.load_state_dict(eager.state_dict())
+    require_same(model, eager)
+
+
+def test_a_model_that_was_loaded_by_hand_moves_or_names_what_it_lacks():
+    eager, model = trained(two_layers()), on_meta(two_layers)
+    with pytest.raises(NotImplementedError, match="to_empty") as caught:
+        model.to("cpu")
+    assert not isinstance(caught.value, LoadError)
+    model[0].embed.weight = eager[0].embed.weight
+    with pytest.raises(NotImplementedError, match=r"Cannot copy out of meta tensor in Sequential: 1\.weight, 1\.bias"):
+        model.to("cpu")
+    model[1] = eager[1]
+    require_same(model.to("cpu"), eager)
+
+
+def test_a_state_dict_of_meta_tensors_is_no_load():
+    layer = nn.Linear(2, 2)
+    layer.load_state_dict(on_meta(lambda: nn.Linear(2, 2)).state_dict(), assign=True)
+    with pytest.raises(LoadError, match="weight, bias"):
+        layer(torch.ones(2))
+
+
 class Explicit(nn.Module):
     def __init__(self, device):
         super().__init__()
