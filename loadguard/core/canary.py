@@ -16,6 +16,7 @@ from loadguard.core.log import Ref
 from loadguard.core.tensors import CPU, plain_torch, storage_of, storages_of
 
 _MARKER = b"\xfd\x7f" * 4  # a NaN with a rare payload in every float format from 16 to 64 bits
+_INFINITY = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80, torch.float32: 0x7F80 << 16, torch.float64: 0x7FF0 << 48}
 _ADDRESSABLE = ("cpu", "cuda", "mps", "xpu")
 
 
@@ -59,6 +60,19 @@ def _has_copied_marker(part: Tensor, storage: Any) -> bool:
     """FSDP moves a short shard into padded memory, which has the marker's bytes but not our note of them."""
     offsets, width = _ends(part, storage) if part.is_floating_point() else ((), 0)
     return any(_read(storage, at, width) == _MARKER[:width] for at in offsets)
+
+
+def mark_if_spread(tensor: Tensor) -> None:
+    """Mark a tensor that has NaN at an end: it was computed or cast from marked memory. Not for loaded values."""
+    storage = storage_of(tensor)
+    if tensor.dtype not in _INFINITY or storage is None or hasattr(storage, "_loadguard_canary"):
+        return
+    (offsets, width), size = _ends(tensor, storage), tensor.element_size()
+    for offset in (offsets[0], offsets[-1] + width - size) if offsets else ():
+        magnitude = int.from_bytes(_read(storage, offset, size), "little") & ((1 << 8 * size - 1) - 1)
+        if magnitude > _INFINITY[tensor.dtype]:
+            plant(tensor)
+            return
 
 
 def recipe_of(tensor: Tensor) -> Ref | None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from loadguard.core import swaps
+from loadguard.core.checkpointing.code import library_of
 from loadguard.core.stack import constructors_running
 from loadguard.core.tensors import under_meta
 from loadguard.core.window import Window, lending_to_helpers, own_window
@@ -26,10 +27,13 @@ def where(model: nn.Module | type, source: object = None) -> str:
 
 
 class Load:
-    def __init__(self, source: object) -> None:
+    def __init__(self, source: object, is_recorded: bool) -> None:
         self.source = source  # the folder, repository or pipeline component
         # Called under a meta context or init_empty_weights, the loader is asked for an empty model.
         self.is_shapes_only = under_meta() or swaps.is_swapped(swaps.REGISTER_PARAMETER)
+        # A library's own classes compute nothing from their parameters, so recording would only slow them down.
+        self.is_recorded = is_recorded
+        self.has_skipped_init = False  # of real memory
         self.subjects: list[Subject] = []
         self.repairs: list[Finding] = []
         self.is_reading = False  # the library is putting tensors into the model, and needs no help from torch's patches
@@ -74,9 +78,9 @@ def current() -> Load | None:
 
 
 @contextlib.contextmanager
-def loading(source: object) -> Iterator[Load]:
+def loading(source: object, model_class: type | None = None) -> Iterator[Load]:
     """Run a loader, then finish each model that it made."""
-    load = Load(source)
+    load = Load(source, model_class is not None and not library_of(model_class))
     outer = _thread.load, _thread.outer_holds_window
     try:
         _thread.load, _thread.outer_holds_window = load, own_window() is not None

@@ -19,6 +19,7 @@ from loadguard.core.capture import Call
 from loadguard.core.holes import mark_intended
 from loadguard.core.log import accept_version, entry_of, forget, log, log_fill, new_id, ref_of, stand_in
 from loadguard.core.reads import answer, is_shared, real_if_shared
+from loadguard.core.stack import constructors_running
 from loadguard.core.tensors import is_meta_context, storage_of, unobserved
 
 # Runs a call the way a torch function mode does: (mode, func, types, args, kwargs).
@@ -205,15 +206,15 @@ def _general(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], 
     if is_recorded and any(not tensor.is_meta for tensor in targets):
         return answer(func, args, kwargs)  # a meta kernel would leave the real tensor as it was, and say nothing
     call = Call(func, args, kwargs, operands, targets)
-    is_mixed = len(on_meta) < len(operands) and is_recorded
+    is_mixed = len(on_meta) < len(operands) and (is_recorded or constructors_running() > 0)
     try:
         result = run(mode, func, types, args, kwargs)
     except (RuntimeError, TypeError) as error:
-        if not is_recorded:
-            raise
-        if is_mixed:
+        if is_mixed and all(tensor.is_meta for tensor in targets):
             with contextlib.suppress(RuntimeError, TypeError):
                 return call.log(run(mode, func, types, *map_leaves(_blank_meta, (args, kwargs))))
+        if not is_recorded:
+            raise
         result = answer(func, args, kwargs, error)
         if not targets:
             return result

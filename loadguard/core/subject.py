@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loadguard.core import guard
+from loadguard.core import canary, guard
 from loadguard.core.hidden import restore_hidden
 from loadguard.core.holes import find_holes, hole_findings, is_intended, lacks_value, recipe_of
 from loadguard.core.load import Load, note_repairs, where
 from loadguard.core.repair import deliver, device_finder, fill, mend
-from loadguard.core.slots import NON_PARAMETERS, SAVED, Holders, Slot, all_modules, slots
+from loadguard.core.slots import NON_PARAMETERS, PARAMETER, SAVED, Holders, Slot, all_modules, slots
 from loadguard.core.tensors import CPU, plain_torch
 from loadguard.core.ties import Ties
 from loadguard.core.twin import build_twin, recipes_from
@@ -38,6 +38,8 @@ class Subject:
             if not load.is_shapes_only:  # where an eager build has them
                 note_repairs(model, restore_hidden(model, self.before, holders, CPU))
             self.ties = Ties(self.before)
+            for slot in self.before if load.has_skipped_init else ():
+                canary.mark_if_spread(slot.tensor)
         self.names = {slot.name: (slot.module, slot.key) for slot in self.before if slot.kind in SAVED}
         # Holding the real weights of a model that was built eagerly would double the memory of the load.
         self.before = [slot for slot in self.before if slot.tensor.is_meta or slot.kind not in SAVED]
@@ -129,8 +131,10 @@ class Subject:
             mended, holes = mend(self.model, held, draw=NON_PARAMETERS, device_of=device_of)
         # Weights that a library would leave on meta are trained ones that the checkpoint lacks.
         new = [slot for slot in holes if slot.kind not in SAVED or self.takes_new_weights or not slot.tensor.is_meta]
-        recipes = [(slot, ref) for slot in new if (ref := recipe_of(slot.tensor))]
-        unrecorded = [slot for slot in new if recipe_of(slot.tensor) is None]
+        # Where there is a twin to be had, parameters were made for real, and only the twin knows if they were filled.
+        refs = [(slot, None if slot.kind == PARAMETER and self.build else recipe_of(slot.tensor)) for slot in new]
+        recipes = [(slot, ref) for slot, ref in refs if ref is not None]
+        unrecorded = [slot for slot, ref in refs if ref is None]
         if unrecorded and len(new) == len(holes):
             recipes += recipes_from(self.twin(), unrecorded)
         # A parameter that its constructor leaves uninitialised has no value to give.

@@ -26,7 +26,7 @@ _PLAIN_OPTIONS = frozenset({"dtype", "non_blocking", "clear_cache"})
 
 
 def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
-    with load.loading(source_of(args, kwargs)) as running:
+    with load.loading(source_of(args, kwargs), cls) as running:
         running.reads_for_subject = True
         running.checks.append(_require_match)
         running.takes_new_weights = bool(kwargs.get("ignore_mismatched_sizes"))

@@ -44,6 +44,8 @@ def peft_init_on_device(wrapped: Function, _: None, args: Args, kwargs: Kwargs) 
 @contextlib.contextmanager
 def _parameters_on(device: torch.device, is_paused: Callable[[], bool]) -> Iterator[None]:
     register = swaps.current(swaps.REGISTER_PARAMETER)
+    running = load.current()
+    records = device.type == "meta" and (running is None or running.is_recorded)
     moved: dict[int, tuple[weakref.ref[Any], weakref.ref[Any]]] = {}
 
     def register_on_device(module: nn.Module, name: str, param: Any) -> None:
@@ -51,13 +53,11 @@ def _parameters_on(device: torch.device, is_paused: Callable[[], bool]) -> Itera
             if isinstance(param, nn.Parameter) and param.device != device and not is_paused():
                 old, new = (ref() for ref in moved[id(param)]) if id(param) in moved else (None, None)
                 if old is not param or new is None:
-                    new = _move(param, device)
+                    new = _move(param, device, records)
                     moved[id(param)] = weakref.ref(param), weakref.ref(new)
                 param = new
         register(module, name, param)
 
-    # A library's loader can build a twin if it must, which costs a healthy load nothing.
-    records = device.type == "meta" and load.current() is None
     try:
         with (
             swaps.swapped({swaps.REGISTER_PARAMETER: register_on_device}),
@@ -68,9 +68,9 @@ def _parameters_on(device: torch.device, is_paused: Callable[[], bool]) -> Itera
         moved.clear()
 
 
-def _move(param: Any, device: torch.device) -> Any:
+def _move(param: Any, device: torch.device, records: bool) -> Any:
     if type(param) is nn.Parameter and device.type == "meta" and storage_of(param) is not None:
-        is_kept = load.current() is None and param.nbytes <= _KEPT_VALUE_BYTES
+        is_kept = records and param.nbytes <= _KEPT_VALUE_BYTES
         return like(param, stand_in(param.detach()) if is_kept else torch.empty_like(param, device=device))
     # Subclasses, such as those of bitsandbytes, take their attributes as arguments.
     options = {**vars(param), "requires_grad": param.requires_grad}

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from loadguard.core import canary, load, swaps
 from loadguard.core.log import entry_of, forget
-from loadguard.core.tensors import storage_of
+from loadguard.core.tensors import SMALL_BYTES, storage_of
 from loadguard.patches._calls import Args, Function, Kwargs, named
 
 
@@ -20,7 +21,10 @@ def _skip(*args: Any, **kwargs: Any) -> Any:
         if tensor.is_meta:
             if entry_of(storage := storage_of(tensor)):
                 forget(storage)  # what was logged is no longer what the constructor computes
-        elif load.current() is not None:
+        elif (running := load.current()) is not None:
+            running.has_skipped_init = True
+            if type(tensor) is Tensor and tensor.is_floating_point() and tensor.nbytes <= SMALL_BYTES:
+                tensor.data.fill_(torch.nan)  # no weight yet, so any part of it may be computed with
             canary.plant(tensor)
     return tensor
 

@@ -142,6 +142,10 @@ class Custom(diffusers.ModelMixin, diffusers.ConfigMixin):
         self.proj = nn.Linear(width, width)
         self.register_buffer("derived", torch.ones_like(self.proj.weight) / 4, persistent=False)
         self.register_buffer("by_init", nn.init.constant_(torch.empty(3), 2.0), persistent=False)
+        self.gain = nn.Parameter(torch.ones(2, 2))
+        self.total = self.gain.sum().item()
+        self.register_buffer("mixed", nn.functional.linear(torch.ones(2), self.gain).detach(), persistent=False)
+        self.register_buffer("from_init", nn.init.uniform_(torch.empty(5), 3, 3)[1:4] * 2, persistent=False)
 
 
 def save_custom(folder, lacking):

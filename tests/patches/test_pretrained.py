@@ -221,6 +221,10 @@ class Computing(Base):
         self.rates = torch.arange(3).div(4).tolist()
         self.register_buffer("derived", torch.ones_like(self.proj.weight) / 3, persistent=False)
         self.register_buffer("by_init", nn.init.constant_(torch.empty(3), 2.0), persistent=False)
+        self.gain = nn.Parameter(torch.ones(2, 2))
+        self.total = self.gain.sum().item()
+        self.register_buffer("mixed", nn.functional.linear(torch.ones(2), self.gain).detach(), persistent=False)
+        self.register_buffer("from_init", nn.init.uniform_(torch.empty(5), 3, 3)[1:4] * 2, persistent=False)
         self.register_buffer("real", torch.LongTensor([3, 1]), persistent=False)
         self.register_buffer("late", torch.ones(2), persistent=False)
         self.post_init()
@@ -239,7 +243,7 @@ def test_computed_tensors_and_ties_match_an_eager_build(tmp_path, low_memory, dt
     save({key: value for key, value in eager.state_dict().items() if key != lacking}, tmp_path, eager.config)
     model = Computing.from_pretrained(tmp_path, width=5, torch_dtype=dtype, low_cpu_mem_usage=low_memory)
     require_same(model, eager)
-    assert model.rates == eager.rates
+    assert (model.rates, model.total) == (eager.rates, eager.total)
 
 
 @BOTH_LOADERS
@@ -288,6 +292,24 @@ def test_new_layers_get_init_weights_or_else_their_constructors_initialisation(t
     assert all(0.1 < weight.abs().max() <= 0.5 for weight in model.rnn.parameters())
     assert 9 < model.query.mean() < 11
     assert model.rnn(torch.ones(1, 4))[0].isfinite().all()
+
+
+@BOTH_LOADERS
+def test_new_layers_that_are_cast_or_computed_from_skipped_ones_are_initialised(tmp_path, low_memory):
+    class Derived(Base):
+        _keep_in_fp32_modules = ("exact",)
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.proj = nn.Linear(4, 4)
+            self.exact = nn.Conv1d(4, 4, 1)
+            self.normed = nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 4, 1))
+            self.doubled = nn.Parameter(self.exact.weight.detach() * 2)
+            self.post_init()
+
+    save(nn.Linear(4, 4).state_dict(prefix="proj."), tmp_path, Base.config_class())
+    model = Derived.from_pretrained(tmp_path, low_cpu_mem_usage=low_memory, torch_dtype=torch.float16)
+    assert all(0 < weight.abs().max() <= 1 for weight in model.parameters())
 
 
 def test_a_new_parameter_that_nothing_initialises_is_an_error(tmp_path):

@@ -24,5 +24,5 @@ __all__ = [
 
 
 def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
-    with load.loading(source_of(args, kwargs)):
+    with load.loading(source_of(args, kwargs), cls):
         return wrapped(*args, **kwargs)

@@ -35,9 +35,12 @@ def load_4(wrapped: Function, _: type, args: Args, kwargs: Kwargs) -> Any:
     routes = subject.routes
     subject.fetch = lambda names: _fetch(routes, call, names)
     result = subject.read(wrapped, args, kwargs)
+    loaded = set(subject.routes.values())
     with plain_torch():
-        if not subject.has_marked_missing and subject.routes:  # _fast_init=False initialises nothing
-            loaded = set(subject.routes.values())
+        for name, tensor in subject.saved_now() if loaded and subject.build_dtype != torch.float32 else ():
+            if name not in loaded and tensor.dtype == torch.float32:  # cast as one of `_keep_in_fp32_modules`
+                canary.mark_if_spread(tensor)
+        if not subject.has_marked_missing and loaded:  # _fast_init=False initialises nothing
             _mark_missing(subject, [slot for slot in subject.before if slot.name not in loaded])
     settle_ties(subject)
     return result
