@@ -57,6 +57,21 @@ def _copy_all(saved: list[Slot], state: Mapping[str, Any]) -> bool:
     return True
 
 
+def add_parameter(module: nn.Module, name: str, parameter: Any) -> bool:
+    """Register an ordinary parameter under a new name. False, with nothing changed, if torch has more to do."""
+    own, kind = module.__dict__, type(module)
+    if type(parameter) is not nn.Parameter or parameter.grad_fn or _TORCH._global_parameter_registration_hooks:
+        return False
+    if not (type(name) is str and name.isidentifier() and "_modules" in own):
+        return False
+    # torch asks `hasattr`, which formats and raises an error each time.
+    is_taken = name in own or name in own["_buffers"] or name in own["_modules"] or hasattr(kind, name)
+    if is_taken or kind.__getattr__ is not nn.Module.__getattr__:
+        return False
+    own["_parameters"][name] = parameter
+    return True
+
+
 def assign_one(module: nn.Module, key: str, value: Any) -> bool:
     """Assign one ordinary tensor past all hooks. False, with nothing changed, if it is not one or does not fit."""
     is_parameter = key in module._parameters

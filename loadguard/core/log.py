@@ -98,35 +98,35 @@ def log(storage: Any, token: int, step: Step | None, version: int = 0) -> None:
 
 
 def log_fill(storage: Any, tensor: Tensor, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Log a call that overwrites all of a storage, and so ends its history.
-
-    Most are of weights that a checkpoint replaces. So this keeps one flat tuple, and `entry_of` makes the step from it.
-    """
-    earlier = getattr(storage, "_loadguard_log", None) or (new_id(), None, 0)
-    args, kwargs = (args[1:], kwargs) if args else (None, {**kwargs, "tensor": None})  # type: ignore[assignment]
+    """Log a call that overwrites all of a storage, and so ends its history."""
+    token, _, version, *_ = getattr(storage, "_loadguard_log", None) or (new_id(), None, 0)
+    rest, kwargs = (args[1:], kwargs) if args else (None, {**kwargs, "tensor": None})
     storage._loadguard_log = (
-        earlier[0],
-        None,
-        max(earlier[2], version_of(tensor)),
-        new_id(),
-        torch.get_default_dtype(),
-        func,
-        args,
-        kwargs,
-        tensor.dtype,
-        *tensor.shape,
+        *(token, _fill_step, max(version, version_of(tensor))),
+        *(new_id(), torch.get_default_dtype(), func, rest, kwargs, tensor.dtype, *tensor.shape),
     )
 
 
-def _step_of_fill(
-    token: int, order: int, default_dtype: torch.dtype, func: Any, args: Any, kwargs: Any, dtype: Any, *shape: int
+def _fill_step(
+    token: int, order: int, default_dtype: torch.dtype, func: Any, rest: Any, kwargs: Any, dtype: Any, *shape: int
 ) -> Step:
     with plain_torch():
         tensor = torch.empty(shape, dtype=dtype, device=META)
         target = Ref(tensor, tensor.nbytes, token, None)
-    args, kwargs = ((), {**kwargs, "tensor": target}) if args is None else ((target, *args), kwargs)
+    args, kwargs = ((), {**kwargs, "tensor": target}) if rest is None else ((target, *rest), kwargs)
     step = Step(func, args, kwargs, [], [target])
     step.order, step.default_dtype = order, default_dtype
+    return step
+
+
+def log_known(storage: Any, data: Any, token: int, version: int = 0) -> None:
+    """Note that a meta storage stands for the real storage `data`."""
+    storage._loadguard_log = (token, _known_step, version, new_id(), data)
+
+
+def _known_step(token: int, order: int, data: Any) -> Step:
+    step = Step(None, (), {}, [], [])
+    step.order, step.pinned = order, {token: data}
     return step
 
 
@@ -135,10 +135,14 @@ def forget(storage: Any) -> None:
 
 
 def entry_of(storage: Any) -> tuple[int, Step | None, int] | None:
-    """(token, last step, the write count that it accounts for)"""
+    """(token, last step, the write count that it accounts for)
+
+    Most entries are of weights that a checkpoint replaces. So they wait as one flat tuple until their step is needed.
+    """
     entry = getattr(storage, "_loadguard_log", None)
     if entry is not None and len(entry) > 3:
-        entry = storage._loadguard_log = (entry[0], _step_of_fill(entry[0], *entry[3:]), entry[2])
+        token, make_step, version, *details = entry
+        entry = storage._loadguard_log = (token, make_step(token, *details), version)
     return entry
 
 
@@ -155,13 +159,6 @@ def accept_version(tensor: Tensor, storage: Any) -> None:
     """After `tensor.data = x` the tensor keeps its own write count, which says nothing of the new storage."""
     if entry := entry_of(storage):
         log(storage, entry[0], entry[1], max(entry[2], version_of(tensor)))
-
-
-def log_known(storage: Any, data: Any, token: int, version: int = 0) -> None:
-    """Note that a meta storage stands for the real storage `data`."""
-    step = Step(None, (), {}, [], [])
-    step.pinned = {token: data}
-    log(storage, token, step, version)
 
 
 def stand_in(real: Tensor) -> Tensor:

@@ -61,6 +61,8 @@ class Recorder(TorchFunctionMode):
     """Records where no meta device context does."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if _handlers.get(func) is _inspection and not kwargs:
+            return func(*args)
         return observe(_call, self, func, types, args, kwargs or {})
 
 

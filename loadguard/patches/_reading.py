@@ -23,9 +23,9 @@ def fit_keys(subject: Subject, state: Any) -> Any:
     for key in [key for key in state if routes.get(key, key) != key]:
         state[routes[key]] = state.pop(key)
     # Loaders count a tied name without a key as missing. A later shard may still bring a value of its own.
+    delivered = set(routes.values())
     for group in subject.ties.groups:
         if source := next((name for name in group if name in state), None):
-            delivered = set(routes.values())
             state.update({name: state[source] for name in group if name not in delivered})
     return state
 

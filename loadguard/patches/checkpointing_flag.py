@@ -65,11 +65,13 @@ def set_attribute(original: Callable[..., None], switch: Switch) -> Callable[...
             return original(self, name, value)
         own = self.__dict__
         if name not in _WATCHED and not (FLAG in own and (name == "training" or isinstance(value, nn.Module))):
-            # torch is slow to set a plain value or a new child. Saving that pays for our wrappers.
+            # torch is slow to set a plain value, or a new parameter or child. Saving that pays for our wrappers.
             is_free = "_modules" in own and not (name in own["_parameters"] or name in own["_buffers"])
             if is_stock and is_free and name not in own["_modules"]:
                 if type(value) in _PLAIN_TYPES:
                     return super(nn.Module, self).__setattr__(name, value)
+                if type(value) is nn.Parameter and name not in own:
+                    return self.register_parameter(name, value)
                 if isinstance(value, nn.Module) and name not in own and not child_hooks:
                     own["_modules"][name] = value
                     return None

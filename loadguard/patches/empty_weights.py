@@ -71,7 +71,7 @@ def _parameters_on(device: torch.device, is_paused: Callable[[], bool]) -> Itera
 def _move(param: Any, device: torch.device, records: bool) -> Any:
     if type(param) is nn.Parameter and device.type == "meta" and storage_of(param) is not None:
         is_kept = records and param.nbytes <= _KEPT_VALUE_BYTES
-        return like(param, stand_in(param.detach()) if is_kept else torch.empty_like(param, device=device))
+        return like(param, stand_in(param) if is_kept else torch.empty_like(param, device=device))
     # Subclasses, such as those of bitsandbytes, take their attributes as arguments.
     options = {**vars(param), "requires_grad": param.requires_grad}
     flags = {key: options.pop(key) for key in ("_is_hf_initialized", "_is_param") if key in options}

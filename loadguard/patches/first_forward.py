@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from loadguard.core import guard, load
+from loadguard.core.assign import add_parameter, is_torchs_own
 from loadguard.core.log import entry_of
 from loadguard.core.tensors import storage_of, unobserved
 from loadguard.patches._calls import Args, Function, Kwargs
@@ -16,12 +17,18 @@ from loadguard.patches._calls import Args, Function, Kwargs
 def register_parameter(original: Function, switch: Any) -> Function:
     guard.enabled = switch
     is_compiling = torch.compiler.is_compiling
-    modes = torch._C._len_torch_function_stack  # under a mode, even `is_meta` is a call into Python
+    is_stock = is_torchs_own(original)
 
     def register(self: nn.Module, name: str, param: Any) -> None:
-        original(self, name, param)
-        if param is not None and not is_compiling() and (modes() or param.is_meta):
-            _watch_if_meta(self, name, param)
+        if param is None or is_compiling():
+            return original(self, name, param)
+        with unobserved():  # under a mode, even `is_meta` is a call into Python
+            is_added = is_stock and add_parameter(self, name, param)
+            is_meta = isinstance(param, torch.Tensor) and param.is_meta
+        if not is_added:
+            original(self, name, param)
+        if is_meta:
+            _watch(self, name, param)
 
     return register
 
@@ -33,16 +40,14 @@ def register_buffer(original: Function, switch: Any) -> Function:
         original(self, name, tensor, persistent)
         # With nothing to restore it from, a meta buffer alone is no sign of a fault.
         if not is_compiling() and isinstance(tensor, torch.Tensor) and tensor.is_meta and entry_of(storage_of(tensor)):
-            _watch_if_meta(self, name, tensor)
+            _watch(self, name, tensor)
 
     return register
 
 
-def _watch_if_meta(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
-    if load.current() is not None:  # a library's loader is checked as a whole when it ends
-        return
-    with unobserved():
-        if tensor.is_meta and guard.enabled:
+def _watch(module: nn.Module, name: str, tensor: torch.Tensor) -> None:
+    if load.current() is None and guard.enabled:  # a library's loader is checked as a whole when it ends
+        with unobserved():
             guard.watch(module, name, tensor)
 
 

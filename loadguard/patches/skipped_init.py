@@ -10,16 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from loadguard.core import canary, load, swaps
-from loadguard.core.log import entry_of, forget
-from loadguard.core.tensors import SMALL_BYTES, storage_of
+from loadguard.core.log import forget
+from loadguard.core.tensors import SMALL_BYTES, storage_of, unobserved
 from loadguard.patches._calls import Args, Function, Kwargs, named
 
 
 def _skip(*args: Any, **kwargs: Any) -> Any:
     tensor = args[0] if args else kwargs.get("tensor")
-    if isinstance(tensor, Tensor):
+    if not isinstance(tensor, Tensor):
+        return tensor
+    with unobserved():
         if tensor.is_meta:
-            if entry_of(storage := storage_of(tensor)):
+            if (storage := storage_of(tensor)) is not None:
                 forget(storage)  # what was logged is no longer what the constructor computes
         elif (running := load.current()) is not None:
             running.has_skipped_init = True

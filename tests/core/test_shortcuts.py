@@ -41,7 +41,9 @@ VALUES = {"number": lambda: 3, "none": lambda: None, "list": list, "module": nn.
 VALUES["parameter"] = lambda: nn.Parameter(torch.ones(1))
 
 
-@given(st.lists(st.tuples(st.sampled_from(["a", "buffer", "doubled", "training"]), st.sampled_from(sorted(VALUES)))))
+@given(
+    st.lists(st.tuples(st.sampled_from(["a", "a.b", "buffer", "doubled", "training"]), st.sampled_from(sorted(VALUES))))
+)
 def test_setting_attributes(stock, assignments):
     def run():
         host = Host()
@@ -52,6 +54,15 @@ def test_setting_attributes(stock, assignments):
     with stock():
         expected = run()
     assert run() == expected
+
+
+def test_a_parameter_reaches_the_registration_hooks():
+    other = nn.Parameter(torch.ones(1))
+    handle = nn.modules.module.register_module_parameter_registration_hook(lambda *_: other)
+    try:
+        assert nn.LayerNorm(1).weight is other
+    finally:
+        handle.remove()
 
 
 def test_a_child_reaches_the_registration_hooks():

@@ -17,8 +17,9 @@ def settle_ties(subject: Subject) -> None:
     """Call this before the last `tie_weights()`, which may put a meta embedding in the place of a loaded head."""
     loaded = set(subject.routes.values())
     with plain_torch():
+        members = {slot.name: slot.now() for slot in subject.ties.members if slot.name in loaded}
         for group in list(subject.ties.groups):
-            places = _loaded_places(subject, group, loaded)
+            places = _places([members[name] for name in group if name in members])
             if len(places) > 1 and (apart := _join_or_part(subject, group, places)):
                 subject.ties.groups.remove(group)
                 subject.kept_apart += apart
@@ -29,9 +30,8 @@ def settle_ties(subject: Subject) -> None:
         _tie_inner_heads(subject, loaded)
 
 
-def _loaded_places(subject: Subject, group: Group, loaded: set[str]) -> list[Slot]:
-    """The ordinary tensors of a tie that have a key each. A module that is held under two names is one place."""
-    members = (slot.now() for slot in subject.ties.members if slot.name in group and slot.name in loaded)
+def _places(members: list[Slot]) -> list[Slot]:
+    """Those with ordinary tensors. A module that is held under two names is one place."""
     return list({(id(m.module), m.key): m for m in members if type(m.tensor) in (Tensor, nn.Parameter)}.values())
 
 
