@@ -62,7 +62,8 @@ def written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Te
     if _is_in_place(func) or kwargs.get("inplace"):
         return tensors_in(args[0] if args else next(iter(kwargs.values()), None))
     if kwargs.get(_UPDATES_STATISTICS.get(func, "")):
-        return tensors_in([*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")])
+        # Real ones are left out: a pass that only finds shapes must not have to draw the weights for them.
+        return [t for t in tensors_in([*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]) if t.is_meta]
     return []
 
 

@@ -187,7 +187,7 @@ def _general(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], 
         real_args, real_kwargs = map_leaves(real_if_shared, (args, kwargs))
         result = _general(run, mode, func, types, real_args, real_kwargs)
         returned = (
-            old for old, new in zip(targets, written(func, real_args, real_kwargs), strict=True) if new is result
+            old for old, new in zip(targets, written(func, real_args, real_kwargs), strict=False) if new is result
         )
         return next(returned, result)
     if not on_meta:

@@ -192,6 +192,20 @@ def test_shape_passes_through_other_methods_and_inside_constructors_are_no_fault
     assert with_empty_weights(Probing).encode(torch.empty(4, 2, device="meta")).shape == (4, 2)
 
 
+@pytest.mark.parametrize("build", [on_meta, with_empty_weights])
+def test_a_constructors_trial_pass_in_training_mode_draws_no_weight(build):
+    class Probing(nn.Sequential):
+        def __init__(self):
+            super().__init__(
+                nn.Conv1d(3, 2000, 1), nn.BatchNorm1d(2000), nn.Conv1d(2000, 2000, 1), nn.BatchNorm1d(2000)
+            )
+            self.shape = self(torch.zeros(2, 3, 5)).shape
+
+    state = torch.get_rng_state()
+    assert build(Probing).shape == (2, 2000, 5)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 def test_scripted_and_lazy_modules_load_as_before():
     eager = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).eval()
     scripted = torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
