@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ from loadguard.cli.fingerprint.compare import compare
 torch = pytest.importorskip("torch")
 
 from loadguard.cli.fingerprint.take import take  # noqa: E402
+from loadguard.reproductions.tiny import Net  # noqa: E402
 
 
 def holding(tensor, persistent=False):
@@ -135,3 +137,17 @@ def test_a_damaged_file_is_refused(fingerprint, tmp_path, damage, message):
     path.write_text(damage(path.read_text()))
     with pytest.raises(InputError, match=message):
         file.read(path)
+
+
+def fixed_net():
+    model = Net()
+    model.embed.weight.data = torch.arange(24.0).view(6, 4)
+    return model
+
+
+def test_a_file_of_format_1_is_read_whole_and_still_matches():
+    """The file was written by 0.1.0, and must not be written again."""
+    saved, now = file.read(Path(__file__).with_name("format_1.json")), take(fixed_net(), "net", {})
+    assert (saved.tensors.keys(), saved.ties) == (now.tensors.keys(), now.ties)
+    assert compare(saved, now) == ([], [])
+    assert compare(saved, take(Net(), "net", {})).differences
