@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 NAMES_SHOWN = 5
 
-# Repairs of these kinds are not an exact restoration, so they are logged as warnings.
-INEXACT_REPAIRS = frozenset({"renamed", "drawn"})
+# Repairs of these kinds go beyond an exact restoration, so they are logged as warnings.
+INEXACT_REPAIRS = frozenset({"renamed", "drawn", "untied"})
 
 
 class Finding(NamedTuple):

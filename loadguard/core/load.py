@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from loadguard.core import swaps
-from loadguard.core.checkpointing.code import library_of
 from loadguard.core.stack import constructors_running
 from loadguard.core.tensors import under_meta
 from loadguard.core.window import Window, lending_to_helpers, own_window
@@ -27,18 +26,17 @@ def where(model: nn.Module | type, source: object = None) -> str:
 
 
 class Load:
-    def __init__(self, source: object, is_recorded: bool) -> None:
+    def __init__(self, source: object, options: Mapping[str, Any], is_recorded: bool) -> None:
         self.source = source  # the folder, repository or pipeline component
+        self.options = options  # the loader's keyword arguments
         # Called under a meta context or init_empty_weights, the loader is asked for an empty model.
         self.is_shapes_only = under_meta() or swaps.is_swapped(swaps.REGISTER_PARAMETER)
-        # A library's own classes compute nothing from their parameters, so recording would only slow them down.
-        self.is_recorded = is_recorded
+        self.is_recorded = is_recorded  # also where only the parameters are built on meta
         self.has_skipped_init = False  # of real memory
         self.subjects: list[Subject] = []
         self.repairs: list[Finding] = []
         self.is_reading = False  # the library is putting tensors into the model, and needs no help from torch's patches
         self.reads_for_subject = False  # each file that is read holds keys of the latest subject
-        self.takes_new_weights = False
         self.files: list[str] = []
         self.read: dict[str, Collection[str]] = {}  # file -> its keys
         self.checks: list[Callable[[Subject], None]] = []  # run on each model before its holes are filled
@@ -78,9 +76,9 @@ def current() -> Load | None:
 
 
 @contextlib.contextmanager
-def loading(source: object, model_class: type | None = None) -> Iterator[Load]:
+def loading(source: object, options: Mapping[str, Any] | None = None, *, is_recorded: bool = False) -> Iterator[Load]:
     """Run a loader, then finish each model that it made."""
-    load = Load(source, model_class is not None and not library_of(model_class))
+    load = Load(source, options or {}, is_recorded)
     outer = _thread.load, _thread.outer_holds_window
     try:
         _thread.load, _thread.outer_holds_window = load, own_window() is not None

@@ -18,6 +18,7 @@ META = torch.device("meta")
 SMALL_BYTES = 4 << 20  # what may be kept or drawn on the chance that it is needed
 
 _ORDINARY_TYPES = (Tensor, nn.Parameter)
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _UNOBSERVED = torch._C.DisableTorchFunction
 
 
@@ -86,7 +87,11 @@ def same_values(a: Tensor, b: Tensor) -> bool:
     storage, other = storage_of(a), storage_of(b)
     if storage is None or other is None or (a.dtype, a.shape, a.device) != (b.dtype, b.shape, b.device):
         return False
-    return (a.data_ptr(), a.stride()) == (b.data_ptr(), b.stride()) or torch.equal(a, b)
+    if (a.data_ptr(), a.stride()) == (b.data_ptr(), b.stride()):
+        return True
+    if a.is_floating_point():  # NaN is not equal to itself
+        a, b = (tensor.detach().resolve_neg().view(_INTEGERS[tensor.element_size()]) for tensor in (a, b))
+    return torch.equal(a, b)
 
 
 def names_meta(value: object) -> bool:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+from loadguard.core import load
+from loadguard.core.checkpointing.code import library_of
 from loadguard.wrapping import parameter_names
 
 Args = tuple[Any, ...]
@@ -24,3 +27,8 @@ def source_of(args: Args, kwargs: Kwargs) -> Any:
     """The folder, file or repository that a `from_pretrained` or `from_single_file` was given."""
     source = args[0] if args else next((v for k, v in kwargs.items() if k.startswith("pretrained_model_")), None)
     return f"{source}/{kwargs['subfolder']}" if isinstance(source, str) and kwargs.get("subfolder") else source
+
+
+def loading_pretrained(cls: type, args: Args, kwargs: Kwargs) -> contextlib.AbstractContextManager[load.Load]:
+    """The libraries' own classes compute nothing from their parameters, so recording would only slow them down."""
+    return load.loading(source_of(args, kwargs), kwargs, is_recorded=not library_of(cls))

@@ -16,7 +16,7 @@ from loadguard.core.holes import hole_findings
 from loadguard.core.slots import SAVED, locate
 from loadguard.core.subject import Subject
 from loadguard.core.tensors import CPU
-from loadguard.patches._calls import Args, Function, Kwargs, named, source_of
+from loadguard.patches._calls import Args, Function, Kwargs, loading_pretrained, named, source_of
 from loadguard.patches._reading import fit_keys, read_file
 from loadguard.report import load_error_like
 
@@ -26,10 +26,9 @@ _PLAIN_OPTIONS = frozenset({"dtype", "non_blocking", "clear_cache"})
 
 
 def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
-    with load.loading(source_of(args, kwargs), cls) as running:
+    with loading_pretrained(cls, args, kwargs) as running:
         running.reads_for_subject = True
         running.checks.append(_require_match)
-        running.takes_new_weights = bool(kwargs.get("ignore_mismatched_sizes"))
         try:
             return wrapped(*args, **kwargs)
         except ValueError as error:
@@ -71,7 +70,7 @@ def from_config(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any
     if isinstance(model, nn.Module) and running.subject_of(model) is None:
         subject = Subject(running, model)
         subject.build = lambda: wrapped(*args, **kwargs)
-        subject.takes_new_weights = running.takes_new_weights
+        subject.takes_new_weights = bool(running.options.get("ignore_mismatched_sizes"))
     return model
 
 

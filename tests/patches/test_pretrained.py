@@ -379,15 +379,19 @@ def test_a_clip_text_encoder_loads_with_or_without_its_old_level(tmp_path, has_l
     require_same(type(eager).from_pretrained(tmp_path), eager)
 
 
+def tied_llama():
+    config = transformers.LlamaConfig(vocab_size=32, num_key_value_heads=2, tie_word_embeddings=True, **tiny.SMALL)
+    return trained(transformers.LlamaForCausalLM(config))
+
+
 @pytest.mark.parametrize("places", ["weight", "embedding", "head"])
 @pytest.mark.parametrize("saved_name", ["model.embed_tokens.weight", "lm_head.weight"])
 def test_a_tied_model_on_disk_computes_the_same(tmp_path, places, saved_name):
-    config = transformers.LlamaConfig(vocab_size=32, num_key_value_heads=2, tie_word_embeddings=True, **tiny.SMALL)
-    eager = trained(transformers.LlamaForCausalLM(config))
+    eager = tied_llama()
     state = {
         k: v for k, v in eager.state_dict().items() if k == saved_name or ("embed_" not in k and "lm_head" not in k)
     }
-    save(state, tmp_path, config)
+    save(state, tmp_path, eager.config)
     device_map = dict.fromkeys(["lm_head", *(f"model.{name}" for name in eager.model._modules)], "cpu")
     if places == "weight":
         del device_map["model.norm"]
@@ -401,11 +405,10 @@ def test_a_tied_model_on_disk_computes_the_same(tmp_path, places, saved_name):
 @pytest.mark.parametrize("shards", [1, 3])
 @pytest.mark.parametrize("memory", ["default", "cast", "low", "lm_head", "model.embed_tokens"])
 def test_a_tied_head_that_was_saved_with_values_of_its_own_keeps_them(tmp_path, differs, shards, memory):
-    config = transformers.LlamaConfig(vocab_size=32, num_key_value_heads=2, tie_word_embeddings=True, **tiny.SMALL)
-    eager = trained(transformers.LlamaForCausalLM(config))
+    eager = tied_llama()
     if differs:
         eager.lm_head.weight = nn.Parameter(eager.lm_head.weight * 2)
-    save(eager.state_dict(), tmp_path, config, shards=shards)
+    save(eager.state_dict(), tmp_path, eager.config, shards=shards)
     options = {"default": {}, "cast": {"torch_dtype": torch.float64}, "low": {"low_cpu_mem_usage": True}}.get(memory)
     if options is None:
         places = dict.fromkeys(["lm_head", *(f"model.{name}" for name in eager.model._modules)], "cpu")
@@ -415,6 +418,27 @@ def test_a_tied_head_that_was_saved_with_values_of_its_own_keeps_them(tmp_path, 
     assert torch.allclose(model(ids).logits.float(), eager(ids).logits, atol=1e-5)
     if "device_map" not in options:
         assert (model.lm_head.weight is model.model.embed_tokens.weight) != differs
+
+
+@BOTH_LOADERS
+def test_a_tie_that_was_saved_twice_holds_when_it_is_resized(tmp_path, low_memory):
+    eager = tied_llama()
+    save(eager.state_dict(), tmp_path, eager.config)
+    options = {"vocab_size": 40, "ignore_mismatched_sizes": True, "low_cpu_mem_usage": low_memory}
+    model = type(eager).from_pretrained(tmp_path, **options)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert 0 < model.lm_head.weight.abs().max() < 0.2
+
+
+@pytest.mark.skipif(not within(transformers.__version__, "<5"), reason="version 5 keeps both, whatever it is asked")
+def test_a_caller_who_asks_for_a_tie_gets_it_and_others_get_a_warning(tmp_path, caplog):
+    eager = tied_llama()
+    save({**eager.state_dict(), "lm_head.weight": torch.ones(32, 16)}, tmp_path, eager.config)
+    model = type(eager).from_pretrained(tmp_path, tie_word_embeddings=True)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert "kept apart" not in caplog.text
+    type(eager).from_pretrained(tmp_path)
+    assert "lm_head.weight: kept apart" in caplog.text
 
 
 def test_asking_for_an_empty_model_is_no_fault(tmp_path, stock):

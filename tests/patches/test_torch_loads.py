@@ -105,6 +105,12 @@ def test_tied_names_with_different_saved_values_keep_them():
     assert (model.embed.weight.sum(), model.head.weight.sum()) == (0, 24)
 
 
+def test_tied_names_that_both_hold_nan_are_still_one():
+    model, weight = on_meta(), torch.full((6, 4), torch.nan)
+    model.load_state_dict({"embed.weight": weight, "head.weight": weight.clone()}, assign=True)
+    assert model.head.weight is model.embed.weight
+
+
 @pytest.mark.parametrize("on_disk", ["embed", "head"])
 @pytest.mark.parametrize("factor", [1, 2])
 def test_a_tie_that_is_half_on_disk_computes_with_the_saved_values(tmp_path, on_disk, factor):

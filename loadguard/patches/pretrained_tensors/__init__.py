@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from loadguard.core import load
-from loadguard.patches._calls import Args, Function, Kwargs, source_of
+from loadguard.patches._calls import Args, Function, Kwargs, loading_pretrained
 from loadguard.patches.pretrained_tensors.shortcuts import convert_5, flag_loaded_4, set_tensor_4, set_tensors_4
 from loadguard.patches.pretrained_tensors.version_4 import initialize_4, load_4
 from loadguard.patches.pretrained_tensors.version_5 import initialize_5, load_5, move_missing_5
@@ -24,5 +24,5 @@ __all__ = [
 
 
 def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
-    with load.loading(source_of(args, kwargs), cls):
+    with loading_pretrained(cls, args, kwargs):
         return wrapped(*args, **kwargs)

@@ -18,13 +18,13 @@ def settle_ties(subject: Subject) -> None:
     loaded = set(subject.routes.values())
     with plain_torch():
         members = {slot.name: slot.now() for slot in subject.ties.members if slot.name in loaded}
-        for group in list(subject.ties.groups):
+        for group in [] if subject.load.options.get("tie_word_embeddings") else list(subject.ties.groups):
             places = _places([members[name] for name in group if name in members])
             if len(places) > 1 and (apart := _join_or_part(subject, group, places)):
                 subject.ties.groups.remove(group)
                 subject.kept_apart += apart
                 cause = "kept apart: the config ties them, but the checkpoint has different values"
-                load.note_repairs(subject.model, (Finding("restored", slot.name, cause) for slot in apart))
+                load.note_repairs(subject.model, (Finding("untied", slot.name, cause) for slot in apart))
         subject.retie()
     if loaded and _transformers.version_is("<4.56"):
         _tie_inner_heads(subject, loaded)
@@ -37,15 +37,14 @@ def _places(members: list[Slot]) -> list[Slot]:
 
 def _join_or_part(subject: Subject, group: Group, places: list[Slot]) -> list[Slot]:
     """Each place with a tensor of its own, if their saved values differ."""
-    if not subject.may_stay_empty and len({id(s.tensor) for s in places if not s.tensor.is_meta}) == len(places):
-        values = {slot.name: slot.tensor for slot in places}
-        if all(same_values(slot.tensor, places[0].tensor) for slot in places[1:]):
-            for slot in places[1:]:  # here, or `retie` would read them once more
-                if group[slot.name][0] is group[places[0].name][0]:
-                    slot.put(places[0].tensor)
-            return []
-    else:  # they were copied over each other, lie on disk or are read by another rank
-        values = dict(subject.fetch(slot.name for slot in places)) if subject.fetch else {}
+    are_separate = len({id(slot.tensor) for slot in places if not slot.tensor.is_meta}) == len(places)
+    if are_separate and not subject.may_stay_empty and all(same_values(s.tensor, places[0].tensor) for s in places[1:]):
+        for slot in places[1:]:  # here, or `retie` would read them once more
+            if group[slot.name][0] is group[places[0].name][0]:
+                slot.put(places[0].tensor)
+        return []
+    # The model's may have been copied over each other, drawn afresh, sent to disk or left to another rank.
+    values = subject.fetch(slot.name for slot in places) if subject.fetch else {}
     if any(slot.name not in values or values[slot.name].shape != slot.tensor.shape for slot in places):
         return []
     first, *others = sorted(values.values(), key=Tensor.element_size)  # one may be kept in float32

@@ -30,8 +30,9 @@ def load_5(wrapped: Function, _: type, args: Args, kwargs: Kwargs) -> Any:
     model = call["model"]
     subject = Pretrained(running, model, call["load_config"].device_map)
     result = subject.read(wrapped, args, kwargs)
-    missing = (result[0] if isinstance(result, tuple) else result).missing_keys
-    _settle_saved_twice(model, missing)
+    outcome = result[0] if isinstance(result, tuple) else result
+    missing = outcome.missing_keys
+    _settle_saved_twice(model, missing, {name for name, *_ in outcome.mismatched_keys})
     declared = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
     made_by_hand = [group for group in subject.ties.groups if declared.isdisjoint(group) and set(group) - missing]
     if made_by_hand:
@@ -44,7 +45,7 @@ def load_5(wrapped: Function, _: type, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
-def _settle_saved_twice(model: Any, missing: set[str]) -> None:
+def _settle_saved_twice(model: Any, missing: set[str], resized: set[str]) -> None:
     """Decide the declared ties that have a key for each name, where transformers cannot."""
     for copy, source in list(model.all_tied_weights_keys.items()):
         if copy in missing or source in missing:
@@ -52,10 +53,12 @@ def _settle_saved_twice(model: Any, missing: set[str]) -> None:
         first, second = parameter_at(model, copy), parameter_at(model, source)
         if first is None or second is None:
             continue
-        if first.is_meta != second.is_meta and _transformers.version_is(">=5.4"):
+        if copy in resized and source in resized:
+            missing.add(copy)  # it ties only what is missing
+        elif first.is_meta != second.is_meta and _transformers.version_is(">=5.4"):
             del model.all_tied_weights_keys[copy]  # it would compare them, and one is on disk
         elif not first.is_meta and _transformers.version_is("<5.4") and same_values(first, second):
-            missing.add(copy)  # it ties only what is missing
+            missing.add(copy)
             load.note_repairs(model, [Finding("tied", copy, "shares its data again")])
 
 
