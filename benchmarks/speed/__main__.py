@@ -41,27 +41,29 @@ def measure(jobs):
         first = {label: run_once(process) for label, process in processes.items()}
         later, deadline = [], time.perf_counter() + SECONDS_OF_LATER_LOADS
         while len(later) < 5 or time.perf_counter() < deadline:
-            later.append({label: run_once(process)["time"] for label, process in processes.items()})
-    return {
-        label: {"first": run.pop("time"), "later": min(times[label] for times in later), **run}
-        for label, run in first.items()
-    }
+            later.append({label: run_once(process) for label, process in processes.items()})
+    return first, later
 
 
 def compare(title, ours, others, rounds):
-    """`ours` is a guarded job, and `others` maps a label to an unguarded one."""
+    """Prints medians of guarded / other, and returns the median seconds of each job's later loads.
+
+    `ours` is a guarded job, and `others` maps a label to an unguarded one.
+    """
     jobs = {"guarded": (*ours, True), **{label: (*job, False) for label, job in others.items()}}
-    runs = [measure(jobs) for _ in range(rounds)]
-    best = {label: {key: min(run[label][key] for run in runs) for key in runs[0][label]} for label in jobs}
-    guarded = best.pop("guarded")
-    for label, other in best.items():
-        ratios = "  ".join(f"{key} {guarded[key] / other[key]:.3f}" for key in guarded)
-        absolute = f"{guarded['later'] * 1e3:.1f} / {other['later'] * 1e3:.1f} ms"
-        print(
-            f"{title:24} / {label:30} {ratios}  ({absolute}, {guarded['added']:.0f} / {other['added']:.0f} MB added)",
-            flush=True,
+    first, later = zip(*(measure(jobs) for _ in range(rounds)), strict=True)
+    later = [turn for turns in later for turn in turns]
+    seconds = {label: statistics.median(turn[label]["time"] for turn in later) for label in jobs}
+    columns = {"first": (first, "time"), "later": (later, "time"), "peak": (first, "peak"), "added": (first, "added")}
+    for label in others:
+        ratios = "  ".join(
+            f"{name} {statistics.median(turn['guarded'][figure] / turn[label][figure] for turn in turns):.3f}"
+            for name, (turns, figure) in columns.items()
         )
-    return guarded, best
+        times = f"{seconds['guarded'] * 1e3:.1f} / {seconds[label] * 1e3:.1f} ms"
+        added = f"{first[0]['guarded']['added']:.0f} / {first[0][label]['added']:.0f} MB added"
+        print(f"{title:24} / {label:30} {ratios}  ({times}, {added})", flush=True)
+    return seconds
 
 
 def meta_load(folder, rounds):
@@ -95,15 +97,15 @@ def from_pretrained(folder, rounds):
         "BERT base": lambda: transformers.BertModel(transformers.BertConfig()),
         "Llama, 30 layers, tied": lambda: transformers.LlamaForCausalLM(llama),
         "tiny UNet": lambda: tiny.stable_diffusion().unet,
+        "tiny CLIP, subclass": tiny.clip,
+        "tiny UNet, subclass": lambda: tiny.stable_diffusion().unet,
         "tiny SD pipeline": tiny.stable_diffusion,
     }
     for index, (title, build) in enumerate(builds.items()):
         model = build()
         model.save_pretrained(folder / str(index))
-        job = (
-            "from_pretrained",
-            [type(model).__module__.partition(".")[0], type(model).__name__, str(folder / str(index))],
-        )
+        library = type(model).__module__.partition(".")[0]
+        job = "from_pretrained", [library, type(model).__name__, str(folder / str(index)), "subclass" in title]
         compare(title, job, {"stock from_pretrained": job}, rounds)
 
 
@@ -120,8 +122,7 @@ def scaling(folder, rounds):
         times = []
         for tensors in (5_000, 50_000):
             job = "experts", [tensors, collects]
-            guarded, others = compare(f"{tensors} tensors", job, {"stock": job}, rounds)
-            times.append((guarded["later"], others["stock"]["later"]))
+            times.append(compare(f"{tensors} tensors", job, {"stock": job}, rounds).values())
         ours, stock = (large / small for small, large in zip(*times, strict=True))
         print(f"growth with Python's cycle collector {'on' if collects else 'off'}: {ours:.1f}, stock {stock:.1f}")
 
@@ -162,7 +163,7 @@ GROUPS = {
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)}; all by default")
-    parser.add_argument("--rounds", type=int, default=3, help="processes per job; the best of each figure counts")
+    parser.add_argument("--rounds", type=int, default=3, help="processes per job; the median counts")
     options = parser.parse_args()
     if unknown := set(options.groups) - set(GROUPS):
         parser.error(f"no such group: {', '.join(sorted(unknown))}")

@@ -43,10 +43,12 @@ def open_clip_recipe(recipe, name, file):
     }[recipe]
 
 
-def from_pretrained(library, class_name, folder):
+def from_pretrained(library, class_name, folder, is_subclassed):
     module = __import__(library)
     module.utils.logging.disable_progress_bar()
     model_class = getattr(module, class_name)
+    if is_subclassed:  # a user's class is recorded, and a library's own may not be
+        model_class = type(class_name, (model_class,), {"__module__": __name__})
     if library == "diffusers":  # or the first load would be mostly imports
         from diffusers.pipelines.stable_diffusion import safety_checker  # noqa: F401
     return lambda: model_class.from_pretrained(folder)
