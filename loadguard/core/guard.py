@@ -65,6 +65,11 @@ def _leases_for(hole: Tensor) -> list[_Lease]:
     return [lease for lease in getattr(storage_of(hole), "_loadguard_leases", ()) if lease.tensor_id == id(hole)]
 
 
+def was_registered(hole: Tensor) -> bool:
+    """Whether its storage is or once was that of a parameter or buffer."""
+    return hasattr(storage_of(hole), "_loadguard_leases")
+
+
 def is_in_several_places(hole: Tensor) -> bool:
     return len(_leases_for(hole)) > 1
 

@@ -42,11 +42,20 @@ def restore_hidden(model: nn.Module, held: list[Slot], holders: Holders, device:
     if not tensors:
         return []
     in_slots = {id(slot.tensor) for slot in held if slot.kind == ATTRIBUTE}
-    saved = {id(storage) for slot in held if slot.kind in SAVED for _, storage in storages_of(slot.tensor)}
+    saved, unsaved = (
+        {id(storage) for slot in held if (slot.kind in SAVED) == is_saved for _, storage in storages_of(slot.tensor)}
+        for is_saved in (True, False)
+    )
+
+    def follows_weight(tensor: Tensor) -> bool:
+        """Its log describes the initial values, not the loaded ones. An earlier call may have replaced the weight."""
+        storage = id(storage_of(tensor))
+        return storage in saved or (storage not in unsaved and guard.was_registered(tensor))
+
     hidden: list[Slot] = [
         _Hidden(f"a tensor inside {name}", tensor, ATTRIBUTE, model, name)
         for name, tensor in tensors
-        if id(tensor) not in in_slots and id(storage_of(tensor)) not in saved
+        if id(tensor) not in in_slots and not follows_weight(tensor)
     ]
     refs = [(slot, ref_of(slot.tensor)) for slot in hidden if not is_intended(slot)]
     recipes = [(slot, ref) for slot, ref in refs if ref is not None and ref.step is not None and not ref.is_drawn]

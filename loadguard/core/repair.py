@@ -68,7 +68,8 @@ def _compute(recipes: list[tuple[Slot, Ref]]) -> list[Any]:
     except (RuntimeError, IndexError, ValueError) as error:  # a meta kernel checks less than a real one
         cause = f"the constructor's calls fail when they are repeated on real tensors ({error})"
         remedy = "Build the model on a real device."
-        raise LoadError(Finding("meta", slot.name, cause, remedy) for slot, ref in recipes if _fails(ref)) from error
+        culprits = [slot for slot, ref in recipes if _fails(ref)] or [slot for slot, _ in recipes]
+        raise LoadError(Finding("meta", slot.name, cause, remedy) for slot in culprits) from error
 
 
 def _fails(ref: Ref) -> bool:

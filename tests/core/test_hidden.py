@@ -112,9 +112,12 @@ def test_somebody_elses_meta_tensors_are_left_alone():
     assert noise.is_meta
 
 
-def test_a_view_of_a_weight_does_not_get_its_initial_values():
+@pytest.mark.parametrize("to_empty", [False, True])
+def test_a_view_of_a_weight_does_not_get_its_initial_values(to_empty):
     with torch.device("meta"):
         model = nn.LayerNorm(2)
     model.scale = functools.partial(torch.mul, model.weight.detach())
+    if to_empty:
+        model.to_empty(device="cpu")
     model.load_state_dict(tiny.trained(nn.LayerNorm(2)).state_dict(), assign=True)
     assert model.scale.args[0].is_meta

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from loadguard.core import load
 from loadguard.patches._calls import Args, Function, Kwargs, loading_pretrained
 from loadguard.patches.pretrained_tensors.shortcuts import convert_5, flag_loaded_4, set_tensor_4, set_tensors_4
 from loadguard.patches.pretrained_tensors.version_4 import initialize_4, load_4
