@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from loadguard.core import checkpointing
-from loadguard.core.holes import find_holes, hole_findings
+from loadguard.core.holes import find_holes, hole_findings, is_recomputed
 from loadguard.core.slots import PARAMETER, Slot, slots
 from loadguard.core.tensors import plain_torch, storages_of
 from loadguard.report import Finding, Report
@@ -36,7 +36,7 @@ def audit(model_or_pipeline: Any, *, deep: bool) -> Report:
             holes = find_holes(model, held)
             findings += hole_findings(holes, where)
             if deep:
-                empty = {slot.name for slot in holes}
+                empty = {slot.name for slot in (*holes, *filter(is_recomputed, held))}
                 findings += _bad_values([slot for slot in held if slot.name not in empty], where)
         findings += [finding._replace(where=where) for finding in checkpointing.findings(model)]
     return Report(findings)

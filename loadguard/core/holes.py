@@ -34,7 +34,7 @@ def is_intended(slot: Slot) -> bool:
 
 def find_holes(model: nn.Module, held: list[Slot]) -> list[Slot]:
     """The slots without a value, less those that are fetched or recomputed on each call."""
-    holes = [slot for slot in held if lacks_value(slot.tensor) and not (_is_recomputed(slot) or is_intended(slot))]
+    holes = [slot for slot in held if lacks_value(slot.tensor) and not (is_recomputed(slot) or is_intended(slot))]
     if any(slot.tensor.is_meta for slot in holes) and (offloaded := offloaded_modules(model)):
         away = {id(slot.tensor) for slot in holes if slot.kind in SAVED and id(slot.module) in offloaded}
         holes = [
@@ -45,7 +45,7 @@ def find_holes(model: nn.Module, held: list[Slot]) -> list[Slot]:
     return holes
 
 
-def _is_recomputed(slot: Slot) -> bool:
+def is_recomputed(slot: Slot) -> bool:
     """The `weight` that weight_norm, spectral_norm or pruning sets in a pre-hook."""
     hooks = slot.module._forward_pre_hooks.values() if slot.kind == ATTRIBUTE else ()
     return any(slot.key in (getattr(hook, "name", None), getattr(hook, "_tensor_name", None)) for hook in hooks)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import loadguard
 from loadguard.cli import InputError
 from loadguard.cli.fingerprint import file
 from loadguard.cli.fingerprint.compare import compare
@@ -137,6 +138,15 @@ def test_a_damaged_file_is_refused(fingerprint, tmp_path, damage, message):
     path.write_text(damage(path.read_text()))
     with pytest.raises(InputError, match=message):
         file.read(path)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_weight_that_a_hook_recomputes_is_neither_compared_nor_audited():
+    layer = torch.nn.utils.weight_norm(torch.nn.Linear(2, 2))
+    before = take(layer, "model", {})
+    layer.weight = torch.full((2, 2), torch.nan)  # as it is left when the initialisers are skipped
+    assert compare(before, take(layer, "model", {})) == ([], [])
+    assert loadguard.audit(layer, deep=True).ok
 
 
 def fixed_net():

@@ -12,6 +12,7 @@ from loadguard.cli.fingerprint import COMPUTED_KINDS, STORED_KINDS, Entry, Finge
 from loadguard.cli.fingerprint.sketch import sketch
 from loadguard.cli.output import Progress
 from loadguard.core.audit import components
+from loadguard.core.holes import is_recomputed
 from loadguard.core.slots import slots
 
 DIGEST_LENGTH = 32  # hexadecimal digits
@@ -22,6 +23,7 @@ def take(model_or_pipeline: Any, model: str, versions: dict[str, str]) -> Finger
         f"{component}/{slot.name}" if component else slot.name: slot
         for component, module in components(model_or_pipeline).items()
         for slot in slots(module)
+        if not is_recomputed(slot)  # stale until the next forward
     }
     names_of: dict[Hashable, list[str]] = {}
     for name, slot in held.items():
