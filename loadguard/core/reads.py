@@ -49,6 +49,13 @@ def is_shared(storage: Any) -> bool:
     return hasattr(storage, "_loadguard_shared")
 
 
+def settle(tensor: Tensor) -> None:
+    """Compute a meta tensor now, since the shared memory that it was copied from may change unseen."""
+    storage, ref = storage_of(tensor), ref_of(tensor)
+    if ref is not None and (entry := entry_of(storage)):
+        log_known(storage, replay([ref])[0], ref.token, entry[2])
+
+
 def real_if_shared(leaf: Any) -> Any:
     """Calls on a shared storage run on that memory at once, so that each side sees the other's writes."""
     if not (isinstance(leaf, Tensor) and is_shared(storage := storage_of(leaf))):

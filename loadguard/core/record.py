@@ -184,12 +184,7 @@ def _general(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], 
     targets = written(func, args, kwargs)
     on_meta = [tensor for tensor in operands if tensor.is_meta]
     if any(is_shared(storage_of(tensor)) for tensor in on_meta):
-        real_args, real_kwargs = map_leaves(real_if_shared, (args, kwargs))
-        result = _general(run, mode, func, types, real_args, real_kwargs)
-        returned = (
-            old for old, new in zip(targets, written(func, real_args, real_kwargs), strict=False) if new is result
-        )
-        return next(returned, result)
+        return _on_shared(run, mode, func, types, args, kwargs)
     if not on_meta:
         if "out" in kwargs and targets:
             return func(*args, **kwargs)  # the context would ask a factory for a meta tensor
@@ -228,6 +223,19 @@ def _general(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], 
         with contextlib.suppress(RuntimeError, TypeError):
             result = run(mode, func, types, *map_leaves(_blank_meta, (args, kwargs)))
     return call.log(result)
+
+
+def _on_shared(run: Run, mode: Any, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run the call on the real memory. A view of it, or the tensor that was written to, is returned as a meta one."""
+    real_args, real_kwargs = map_leaves(real_if_shared, (args, kwargs))
+    result = _general(run, mode, func, types, real_args, real_kwargs)
+    targets = zip(written(func, args, kwargs), written(func, real_args, real_kwargs), strict=False)
+    if (target := next((old for old, new in targets if new is result), None)) is not None:
+        return target
+    if any(_aliases(tensor, tensors_in(real_args)) for tensor in tensors_in(result)):
+        with contextlib.suppress(RuntimeError, TypeError):
+            return run(mode, func, types, args, kwargs)
+    return result
 
 
 def _aliases(result: Tensor, operands: list[Tensor]) -> bool:

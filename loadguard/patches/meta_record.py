@@ -9,8 +9,9 @@ from torch import Tensor
 
 from loadguard.core import canary, streams
 from loadguard.core.log import log_copy, log_storage_copy, ref_of
+from loadguard.core.reads import is_shared, settle
 from loadguard.core.record import is_recording, observe
-from loadguard.core.tensors import META, unobserved
+from loadguard.core.tensors import META, storage_of, unobserved
 from loadguard.patches._calls import Args, Function, Kwargs
 
 
@@ -55,3 +56,5 @@ def _follow(original: Tensor, copy: Tensor, memo: dict[Any, Any]) -> None:
         if key not in memo:
             memo[key] = log_storage_copy(ref)
         copy.data = ref.view(memo[key])
+    if is_shared(storage_of(original)):
+        settle(copy)

@@ -3,7 +3,7 @@
 import copy
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import loadguard
@@ -141,6 +141,8 @@ def storages(model):
 
 
 @given(PROGRAMS, st.sampled_from(RECIPES), st.sampled_from([None, "deepcopy", "half"]))
+@example([("write through numpy", 0, 0, 0), ("deepcopy", 0, 0, 0), ("add_", 1, 0, 0)], by_assign, None)
+@example([("write through numpy", 0, 0, 0), ("transpose", 0, 0, 0)], by_assign, "deepcopy")
 def test_generated_constructors_match_an_eager_build(program, recipe, afterwards):
     eager = Generated(program)
     with torch.device("meta"):
