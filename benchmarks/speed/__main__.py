@@ -93,6 +93,7 @@ def from_pretrained(folder, rounds):
     llama = transformers.LlamaConfig(num_hidden_layers=30, tie_word_embeddings=True, **sizes)
     builds = {
         "tiny CLIP": tiny.clip,
+        "tiny GPT-2, tied": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=2, n_embd=24)),
         "CLIP ViT-B/32": lambda: transformers.CLIPModel(transformers.CLIPConfig()),
         "BERT base": lambda: transformers.BertModel(transformers.BertConfig()),
         "Llama, 30 layers, tied": lambda: transformers.LlamaForCausalLM(llama),

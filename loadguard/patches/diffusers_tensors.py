@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import sys
-from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from loadguard.core import load, swaps
+from loadguard.core import load
 from loadguard.core.assign import assign_one
 from loadguard.core.holes import hole_findings
 from loadguard.core.slots import SAVED, locate
 from loadguard.core.subject import Subject
-from loadguard.core.tensors import CPU
 from loadguard.patches._calls import Args, Function, Kwargs, loading_pretrained, named, source_of
 from loadguard.patches._reading import fit_keys, read_file
 from loadguard.report import load_error_like
 
 __all__ = ["read_file"]
 
-_PLAIN_OPTIONS = frozenset({"dtype", "non_blocking", "clear_cache"})
+_PLAIN_ARGUMENTS = frozenset(
+    {"model", "state_dict", "device", "dtype", "keep_in_fp32_modules", "model_name_or_path", "unexpected_keys"}
+)
 
 
 def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
@@ -83,24 +82,26 @@ def load_into_meta(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> An
     if not running.reads_for_subject:
         subject = running.subject_of(call["model"]) or Subject(running, call["model"])
         call["state_dict"] = fit_keys(subject, dict(call["state_dict"]))
-    with _setting_directly(sys.modules[wrapped.__module__]):
+    if not _is_plain(call):
         return wrapped(**call)
+    # diffusers is slow to set a weight. Saving that pays for our checks.
+    model, dtype = call["model"], call.get("dtype")
+    rest = {name: value for name, value in call["state_dict"].items() if not _set_weight(model, name, value, dtype)}
+    return wrapped(**{**call, "model": model if rest else nn.Module(), "state_dict": rest})
 
 
-def _setting_directly(loader: ModuleType) -> contextlib.AbstractContextManager[None]:
-    """accelerate takes long to set a weight that needs no cast and no move. Saving that pays for our checks."""
-    place = loader, "set_module_tensor_to_device"
-    if not hasattr(*place):
-        return contextlib.nullcontext()
-    stock = swaps.current(place)
+def _is_plain(call: Kwargs) -> bool:
+    """Whether every weight goes to the CPU, in one dtype."""
+    given = {name for name, value in call.items() if value is not None} - _PLAIN_ARGUMENTS
+    has_one_dtype = not call.get("keep_in_fp32_modules") or call.get("dtype") in (None, torch.float32)
+    return not given and has_one_dtype and str(call.get("device") or "cpu") == "cpu"
 
-    def set_tensor(model: nn.Module, name: str, device: Any, value: Any = None, **options: Any) -> None:
-        module, key = locate(model, name)
-        old = None if module is None else module._parameters.get(key)
-        if module is not None and old is not None and device in ("cpu", CPU) and type(value) is Tensor:
-            is_ready = value.is_cpu and value.dtype == (options.get("dtype") or old.dtype)
-            if is_ready and not vars(old) and options.keys() <= _PLAIN_OPTIONS and assign_one(module, key, value):
-                return
-        stock(model, name, device, value=value, **options)
 
-    return swaps.swapped({place: set_tensor})
+def _set_weight(model: nn.Module, name: str, value: Any, dtype: torch.dtype | None) -> bool:
+    module, key = locate(model, name)
+    old = None if module is None else module._parameters.get(key)
+    # With no dtype, some releases cast to float32 and others to that of the parameter.
+    if module is None or old is None or vars(old) or (dtype is None and old.dtype != torch.float32):
+        return False
+    is_ordinary = type(value) is Tensor and value.is_cpu and value.is_floating_point() and value.is_contiguous()
+    return is_ordinary and assign_one(module, key, value.to(dtype or torch.float32))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from loadguard.core import canary, load
+from loadguard.core.record import Recorder
 from loadguard.core.shield import shielded
 from loadguard.core.slots import SAVED, Slot, slots
 from loadguard.core.stack import frames
@@ -83,7 +85,9 @@ def initialize_4(wrapped: Function, model: Any, args: Args, kwargs: Kwargs) -> A
     if isinstance(subject, Pretrained) and not subject.has_marked_missing:
         _mark_missing(subject, subject.before)
     if not vars(module).get("_is_hf_initialized"):
-        with Window():  # it may compute under the default dtype
+        # It may compute under the default dtype. The recorder spares it the slow fills of weights that are on meta.
+        is_on_meta = any(slot.kind in SAVED for slot in subject.before)
+        with Window(), Recorder() if is_on_meta else contextlib.nullcontext():
             return wrapped(*args, **kwargs)
     if module._non_persistent_buffers_set and _transformers.is_custom(model):
         # The module is passed over because its weights are loaded, but an eager build also initialises its buffers.
