@@ -20,6 +20,7 @@ from loadguard.core.slots import (
 )
 from loadguard.core.stack import constructors_running, running_calls
 from loadguard.core.tensors import plain_torch, storage_of, storages_of, under_meta
+from loadguard.core.ties import retied
 from loadguard.report import Finding, LoadError, log_repairs
 
 enabled: object = False  # the switch of the patch, which its hooks outlive
@@ -215,5 +216,5 @@ def _follow_parameters(model: nn.Module) -> list[Finding]:
                 slot.put(successor)
             elif (type(successor), successor.shape) == (type(slot.tensor), slot.tensor.shape):
                 slot.put(successor)
-                repairs.append(Finding("tied", slot.name, "shares its data again"))
+                repairs.append(retied(slot.name))
     return repairs

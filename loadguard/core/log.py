@@ -7,7 +7,6 @@ with the last tensor that depends on it.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -68,7 +67,7 @@ class Step:
     )
 
     def __init__(
-        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reads: Sequence[Ref], writes: Sequence[Ref]
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], reads: list[Ref], writes: list[Ref]
     ) -> None:
         self.order = new_id()
         self.func = func

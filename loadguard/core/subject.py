@@ -43,6 +43,7 @@ class Subject:
         self.names = {slot.name: (slot.module, slot.key) for slot in self.before if slot.kind in SAVED}
         # Holding the real weights of a model that was built eagerly would double the memory of the load.
         self.before = [slot for slot in self.before if slot.tensor.is_meta or slot.kind not in SAVED]
+        self.was_built_on_meta = any(slot.kind in SAVED for slot in self.before)
         self.routes: dict[str, str] = {}  # key -> name, as far as the checkpoint's keys are known
         self.device_map: Mapping[str, Any] | None = None
         self.build: Callable[[], nn.Module] | None = None  # makes a twin
@@ -90,7 +91,7 @@ class Subject:
 
     def _renames_keys_itself(self) -> bool:
         """The loaders for a model with real weights run its hooks and overrides, which may take any keys."""
-        return not any(slot.kind in SAVED for slot in self.before) and any(
+        return not self.was_built_on_meta and any(
             module._load_state_dict_pre_hooks or not module._load_from_state_dict.__module__.startswith("torch.")
             for module in all_modules(self.model)
         )

@@ -74,7 +74,11 @@ class Ties:
                 now[member.name] = member._replace(tensor=tensor)
                 changed.append(member.name)
         changed += [view.name for view in self.views if view.reattach(now)]
-        return [Finding("tied", name, "shares its data again") for name in changed]
+        return list(map(retied, changed))
+
+
+def retied(name: str) -> Finding:
+    return Finding("tied", name, "shares its data again")
 
 
 def _was_replaced(tensor: Tensor, old: Tensor, old_storage: Any) -> bool:

@@ -8,14 +8,13 @@ from loadguard.core import load
 from loadguard.core.slots import Slot
 from loadguard.core.subject import Subject
 from loadguard.core.tensors import like, plain_torch, same_values
-from loadguard.core.ties import Group
+from loadguard.core.ties import Group, retied
 from loadguard.patches import _transformers
 from loadguard.report import Finding
 
 
-def settle_ties(subject: Subject) -> None:
+def settle_ties(subject: Subject, loaded: set[str]) -> None:
     """Call this before the last `tie_weights()`, which may put a meta embedding in the place of a loaded head."""
-    loaded = set(subject.routes.values())
     with plain_torch():
         members = {slot.name: slot.now() for slot in subject.ties.members if slot.name in loaded}
         for group in [] if subject.load.options.get("tie_word_embeddings") else list(subject.ties.groups):
@@ -70,5 +69,5 @@ def _tie_inner_heads(subject: Subject, loaded: set[str]) -> None:
         if source := sources.get(id(twin.get(name))):
             module, key = subject.names[name]
             module._parameters[key] = saved[source]
-            repairs.append(Finding("tied", name, "shares its data again"))
+            repairs.append(retied(name))
     load.note_repairs(subject.model, repairs)

@@ -44,7 +44,7 @@ def load_4(wrapped: Function, _: type, args: Args, kwargs: Kwargs) -> Any:
                 canary.mark_if_spread(tensor)
         if not subject.has_marked_missing and loaded:  # _fast_init=False initialises nothing
             _mark_missing(subject, [slot for slot in subject.before if slot.name not in loaded])
-    settle_ties(subject)
+    settle_ties(subject, loaded)
     return result
 
 
@@ -86,8 +86,7 @@ def initialize_4(wrapped: Function, model: Any, args: Args, kwargs: Kwargs) -> A
         _mark_missing(subject, subject.before)
     if not vars(module).get("_is_hf_initialized"):
         # It may compute under the default dtype. The recorder spares it the slow fills of weights that are on meta.
-        is_on_meta = any(slot.kind in SAVED for slot in subject.before)
-        with Window(), Recorder() if is_on_meta else contextlib.nullcontext():
+        with Window(), Recorder() if subject.was_built_on_meta else contextlib.nullcontext():
             return wrapped(*args, **kwargs)
     if module._non_persistent_buffers_set and _transformers.is_custom(model):
         # The module is passed over because its weights are loaded, but an eager build also initialises its buffers.

@@ -13,6 +13,7 @@ from loadguard.core.repair import device_finder, fill
 from loadguard.core.slots import ATTRIBUTE, SAVED, Slot, parameter_at, slots
 from loadguard.core.subject import Subject, place_of
 from loadguard.core.tensors import plain_torch, same_values, storage_of
+from loadguard.core.ties import retied
 from loadguard.patches import _transformers
 from loadguard.patches._calls import Args, Function, Kwargs, named
 from loadguard.patches.pretrained_tensors.subject import Pretrained, subject_of
@@ -59,7 +60,7 @@ def _settle_saved_twice(model: Any, missing: set[str], resized: set[str]) -> Non
             del model.all_tied_weights_keys[copy]  # it would compare them, and one is on disk
         elif not first.is_meta and _transformers.version_is("<5.4") and same_values(first, second):
             missing.add(copy)
-            load.note_repairs(model, [Finding("tied", copy, "shares its data again")])
+            load.note_repairs(model, [retied(copy)])
 
 
 def move_missing_5(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
