@@ -19,9 +19,15 @@ def audit(model_or_pipeline: Any, *, deep: bool = False) -> Report:
 
     `deep` also reads every value, and reports NaN and infinite weights.
     """
-    from loadguard.core.audit import audit
+    from loadguard.checkpointing.audit import findings as checkpointing_findings
+    from loadguard.core.loading.audit import components, tensor_findings
 
-    return audit(model_or_pipeline, deep=deep)
+    report = Report()
+    for component, model in components(model_or_pipeline).items():
+        where = component or type(model).__name__
+        report.findings += tensor_findings(model, where, deep=deep)
+        report.findings += [finding._replace(where=where) for finding in checkpointing_findings(model)]
+    return report
 
 
 def restore(model: Any, build: Callable[[], Any] | None = None) -> Any:
@@ -30,7 +36,7 @@ def restore(model: Any, build: Callable[[], Any] | None = None) -> Any:
     `build()` makes a twin of the model, for when its construction was not recorded. Raises `LoadError` if a tensor
     is still without a value afterwards.
     """
-    from loadguard.core.twin import restore
+    from loadguard.core.loading.restore import restore
 
     restore(model, build)
     return model

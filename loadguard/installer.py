@@ -11,13 +11,14 @@ from types import ModuleType
 
 import wrapt
 
-from loadguard.catalogue import LIBRARIES, PATCHES, Patch, Target, library_of, within
+from loadguard import gates
+from loadguard.catalogue import PATCHES, Patch, Target, library_of, within
 from loadguard.report import Finding, LoadError
-from loadguard.wrapping import ShapeError, Wrap
+from loadguard.wrapping import ShapeError, Wrap, resolve
 
 
 class Status(str):
-    """pending, active, not needed, skipped, failed or displaced. `detail` gives the reason for the last two."""
+    """pending, active, not needed, skipped, failed or displaced. `detail` gives the reason where there is one."""
 
     detail = ""
 
@@ -30,14 +31,10 @@ class _Selected:
         self.wraps: dict[Target, Wrap | None] = {}  # None: looked at, and not needed
         self.failure = ""
 
-    def remove(self) -> None:
-        for wrap in reversed(self.wraps.values()):
-            if wrap is not None:
-                wrap.remove()
-        self.wraps = dict.fromkeys(self.wraps)
-
 
 _selected: dict[str, _Selected] = {}
+_lacking: dict[str, str] = {}  # wanted patches that are left out, each with the skipped one that it builds on
+_wraps: dict[tuple[str, str], Wrap] = {}  # each function is wrapped once, however many patches it serves
 _hooked: set[str] = set()  # wrapt cannot unregister a hook, so each is registered once and consults _selected
 _warned: set[str] = set()
 _strict = False
@@ -49,16 +46,19 @@ def install(
     """Guard every load in this process, whether the libraries are imported before or after.
 
     `only` and `skip` take patch ids, and `LOADGUARD_SKIP` adds to `skip`. `only` brings along the patches that the
-    named ones build on. The latest call decides. A patch that does not fit its library warns once, or raises
-    `LoadError` when `strict`.
+    named ones build on, and `skip` takes along those that build on them. The latest call decides.
+    A patch that does not fit its library warns once, or raises `LoadError` when `strict`.
     """
     global _strict
     wanted = set(PATCHES) if only is None else _with_needs(_patch_ids(only))
     wanted -= _patch_ids(skip or ()) | _patch_ids(os.environ.get("LOADGUARD_SKIP", ""))
-    if wanted != set(_selected):
-        uninstall()  # wrappers that share a target must nest in the catalogue's order
+    lacking = {patch_id: min(absent) for patch_id in wanted if (absent := _with_needs({patch_id}) - wanted)}
+    if wanted - lacking.keys() != set(_selected):
+        uninstall()
+    _lacking.clear()
+    _lacking.update(lacking)
     for patch in PATCHES.values():
-        if patch.id in wanted:
+        if patch.id in wanted and patch.id not in lacking:
             _selected.setdefault(patch.id, _Selected(patch))
     hooks = dict.fromkeys(_hook_of(target) for entry in _selected.values() for target in entry.patch.targets)
     for hook in hooks:
@@ -74,13 +74,16 @@ def install(
 
 def uninstall() -> None:
     """Put the libraries' own functions back."""
-    while _selected:
-        _selected.popitem()[1].remove()
+    _selected.clear()
+    _lacking.clear()
+    _settle()
+    if (data_writes := sys.modules.get("loadguard.core.recording.data_writes")) is not None:
+        data_writes.stop()
 
 
 def status() -> dict[str, Status]:
     """The state of every patch, by id."""
-    return {patch_id: _status_of(_selected.get(patch_id)) for patch_id in PATCHES}
+    return {patch_id: _status_of(patch_id) for patch_id in PATCHES}
 
 
 def _patch_ids(given: Iterable[str] | str) -> set[str]:
@@ -95,7 +98,7 @@ def _with_needs(ids: set[str]) -> set[str]:
 
 
 def _hook_of(target: Target) -> str:
-    return library_of(target.module).hook or target.module
+    return target.after or library_of(target.module).hook or target.module
 
 
 def _on_import(module: ModuleType) -> None:
@@ -107,43 +110,56 @@ def _on_import(module: ModuleType) -> None:
 
 
 def _apply(hook: str) -> None:
-    for entry in list(_selected.values()):
-        for target in entry.patch.targets:
-            if entry.failure or target in entry.wraps or _hook_of(target) != hook:
-                continue
-            entry.wraps[target] = None
-            try:
-                entry.wraps[target] = _wrap(entry.patch, target)
-            except (ShapeError, ImportError, AttributeError, ValueError) as error:
-                # Half a patch could do harm. ValueError is a version that cannot be parsed.
-                entry.remove()
-                entry.failure = str(error)
+    due = [(e, target) for e in _selected.values() for target in e.patch.targets if _hook_of(target) == hook]
+    for entry, target in due:
+        if entry.failure or target in entry.wraps:
+            continue
+        entry.wraps[target] = None
+        try:
+            entry.wraps[target] = _wrap(entry.patch, target)
+        except (ShapeError, ImportError, AttributeError, ValueError) as error:
+            entry.failure = str(error)  # ValueError is a version that cannot be parsed
+    _settle()
+
+
+def _settle() -> None:
+    """Half a patch could do harm. Take off the wrappers that only failed patches use, and say which are on."""
+    for entry in _selected.values():
+        if failed := [need for need in sorted(_with_needs(set(entry.patch.needs))) if _selected[need].failure]:
+            entry.failure = entry.failure or f"it builds on {failed[0]}, which has failed"
+    working = [entry for entry in _selected.values() if not entry.failure]
+    gates.patches_on.intersection_update(entry.patch.id for entry in working)
+    gates.patches_on.update(entry.patch.id for entry in working if any(entry.wraps.values()))
+    used = {wrap for entry in working for wrap in entry.wraps.values()}
+    for key in [key for key, wrap in reversed(_wraps.items()) if wrap not in used]:
+        _wraps.pop(key).remove()
 
 
 def _is_gated_on(patch: Patch, target: Target) -> bool:
-    library = library_of(target.module).name
-    gates = [(library, patch.affected.get(library, "")), (library, target.versions), *(patch.only_with or {}).items()]
-    return all(within(_version(name), specifiers) for name, specifiers in gates if specifiers)
+    library, owner = library_of(target.after or target.module).name, library_of(target.module).name
+    asked = [(library, patch.affected.get(library, "")), (owner, target.versions), *(patch.only_with or {}).items()]
+    return all(within(gates.version_of(name), versions) for name, versions in asked if versions)
 
 
 def _wrap(patch: Patch, target: Target) -> Wrap | None:
     if not _is_gated_on(patch, target):
         return None
-    wrapper = getattr(importlib.import_module(f"loadguard.patches.{patch.stem}"), target.wrapper)
+    if target.shortcut and not gates.takes_shortcuts(library_of(target.module).name):
+        return None
+    key = target.module, target.path
     try:
-        return Wrap(target, wrapper)
+        if target.is_temporary or key in _wraps:
+            if not (target.added or "*" in target.path):
+                resolve(target)
+        else:
+            importlib.import_module("torch")  # or the wrapper's own import would fire torch's hook halfway through it
+            module, _, name = target.wrapper.partition(":")
+            _wraps[key] = Wrap(target, getattr(importlib.import_module(f"loadguard.patches.{module}"), name))
     except ShapeError:
-        if target.optional:
+        if target.optional or target.shortcut:
             return None
         raise
-
-
-def _version(name: str) -> str:
-    """The version of the code that is running. Metadata is for a package that is not yet far enough to say."""
-    from importlib.metadata import version
-
-    module = sys.modules.get(LIBRARIES[name].package)
-    return str(getattr(module, "__version__", None) or version(name))
+    return None if target.is_temporary else _wraps[key]
 
 
 def _failures() -> dict[str, str]:
@@ -164,20 +180,25 @@ def _report_failures() -> None:
         warnings.warn(str(LoadError(findings)), RuntimeWarning, stacklevel=3)
 
 
-def _status_of(entry: _Selected | None) -> Status:
+def _status_of(patch_id: str) -> Status:
+    entry = _selected.get(patch_id)
     if entry is None:
-        return Status("skipped")
-    wraps = {target: wrap for target, wrap in entry.wraps.items() if wrap is not None}
-    displaced = [f"{target.module}.{target.path}" for target, wrap in wraps.items() if not wrap.is_in_place()]
-    if entry.failure or displaced:
-        state = Status("failed" if entry.failure else "displaced")
-        state.detail = entry.failure or f"something replaced {', '.join(displaced)}"
-        return state
-    if wraps:
-        return Status("active")
-    waiting = any(_may_be_needed(entry.patch, target) for target in entry.patch.targets if target not in entry.wraps)
-    return Status("pending" if waiting else "not needed")
+        return _with_detail("skipped", patch_id in _lacking and f"it builds on {_lacking[patch_id]}, which is skipped")
+    if entry.failure:
+        return _with_detail("failed", entry.failure)
+    if not any(entry.wraps.values()):
+        waiting = (target for target in entry.patch.targets if target not in entry.wraps)
+        return Status("pending" if any(_may_be_needed(entry.patch, target) for target in waiting) else "not needed")
+    wraps = [pair for need in sorted(_with_needs({patch_id})) for pair in _selected[need].wraps.items()]
+    gone = {f"{t.module}.{t.path}": None for t, wrap in wraps if wrap and not t.shortcut and not wrap.is_in_place()}
+    return _with_detail("displaced", f"something replaced {', '.join(gone)}") if gone else Status("active")
+
+
+def _with_detail(name: str, detail: str | bool) -> Status:
+    state = Status(name)
+    state.detail = str(detail or "")
+    return state
 
 
 def _may_be_needed(patch: Patch, target: Target) -> bool:
-    return library_of(target.module).package not in sys.modules or _is_gated_on(patch, target)
+    return library_of(target.after or target.module).package not in sys.modules or _is_gated_on(patch, target)

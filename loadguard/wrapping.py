@@ -27,9 +27,6 @@ class Switch:
     def __init__(self) -> None:
         self.on = True
 
-    def __bool__(self) -> bool:
-        return self.on
-
 
 @functools.lru_cache(256)
 def parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
@@ -37,6 +34,18 @@ def parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
     if hasattr(function, "__wrapped__") and "__signature__" not in vars(function):
         return parameter_names(function.__wrapped__)
     return tuple(inspect.signature(function).parameters)
+
+
+def resolve(target: Target) -> tuple[Any, str, Any]:
+    """(owner, name, function), if the target has the shape that the catalogue says."""
+    try:
+        owner, name, original = wrapt.resolve_owner(target.module, target.path)
+    except (AttributeError, ImportError) as error:
+        raise ShapeError(f"{target.module} has no {target.path}") from error
+    present = parameter_names(getattr(original, "__func__", original)) if target.params else ()
+    if absent := [parameter for parameter in target.params if parameter not in present]:
+        raise ShapeError(f"{target.module}.{target.path} takes no {', '.join(absent)}")
+    return owner, name, original
 
 
 def _rebind_aliases(name: str, old: object, new: object) -> None:
@@ -66,6 +75,20 @@ def _as_method(original: Any, wrapper: Callable[..., Any], switch: Switch) -> An
         return wrapper(wrapped, self, args, kwargs) if switch.on else wrapped(*args, **kwargs)
 
     return method
+
+
+def _as_function(original: Any, wrapper: Callable[..., Any], switch: Switch) -> Any:
+    """An ordinary function, which pickles by name and copies as the original does."""
+
+    @functools.wraps(original)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, None, args, kwargs) if switch.on else original(*args, **kwargs)
+
+    return function
+
+
+class _StaticMethod(staticmethod):
+    __wrapped__: Any = None  # read-only on staticmethod itself
 
 
 class _ClassMethod(classmethod):
@@ -104,20 +127,13 @@ class Wrap:
             self.owner = wrapt.resolve_path(target.module, owner_path)[2]
         except (AttributeError, ImportError) as error:
             raise ShapeError(f"{target.module} has no {owner_path}") from error
-        if self.name in dir(self.owner):
+        if self.name in vars(self.owner):
             raise ShapeError(f"{target.module}.{target.path} exists already")
         self.handle = attribute
         setattr(self.owner, self.name, attribute)
 
     def _wrap(self, target: Target, wrapper: Callable[..., Any]) -> None:
-        try:
-            self.owner, self.name, self.original = wrapt.resolve_owner(target.module, target.path)
-        except (AttributeError, ImportError) as error:
-            raise ShapeError(f"{target.module} has no {target.path}") from error
-        if target.params:
-            present = parameter_names(getattr(self.original, "__func__", self.original))
-            if absent := [name for name in target.params if name not in present]:
-                raise ShapeError(f"{target.module}.{target.path} takes no {', '.join(absent)}")
+        self.owner, self.name, self.original = resolve(target)
 
         def make(original: Any) -> Any:
             if target.plain:
@@ -126,7 +142,11 @@ class Wrap:
                 return _as_classmethod(original, wrapper, self.switch)
             if isinstance(self.owner, type) and inspect.isfunction(original):
                 return _as_method(original, wrapper, self.switch)
-            return wrapt.FunctionWrapper(original, wrapper, self.switch)
+            if isinstance(original, staticmethod):
+                handle = _StaticMethod(_as_function(original.__func__, wrapper, self.switch))
+                handle.__wrapped__ = original
+                return handle
+            return _as_function(original, wrapper, self.switch)
 
         self.handle = wrapt.wrap_object(self.owner, self.name, cast(Any, make))
         if isinstance(self.owner, ModuleType):

@@ -6,7 +6,6 @@ import loadguard
 
 torch = pytest.importorskip("torch")
 
-from loadguard.core.slots import slots  # noqa: E402
 from loadguard.reproductions import tiny  # noqa: E402
 from loadguard.reproductions.tiny import Net, require_same, trained  # noqa: E402
 
@@ -27,7 +26,7 @@ def on_meta():
 
 
 def devices(model):
-    return {slot.tensor.device.type for slot in slots(model)}
+    return {tensor.device.type for tensor in tiny.tensors_of(model).values()}
 
 
 @pytest.mark.parametrize("recipe", ["to_empty", "assign", "copy"])

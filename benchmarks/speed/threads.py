@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import loadguard
-from loadguard.core.audit import components
+from loadguard.reproductions.tiny import components
 from loadguard.reproductions import tiny
 
 

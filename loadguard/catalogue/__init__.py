@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from loadguard.catalogue import export, loading, training
-from loadguard.catalogue.schema import Library, Patch, Target, within
+from loadguard.catalogue.schema import Gate, Library, Patch, Target, within
 
-__all__ = ["LIBRARIES", "PATCHES", "Library", "Patch", "Target", "library_of", "within"]
+__all__ = ["LIBRARIES", "PATCHES", "Gate", "Library", "Patch", "Target", "library_of", "within"]
 
 LIBRARIES = {library.name: library for library in (*loading.LIBRARIES, *export.LIBRARIES)}
 PATCHES = {patch.id: patch for patch in (*loading.PATCHES, *training.PATCHES, *export.PATCHES)}

@@ -15,7 +15,15 @@ PATCHES = (
         "onnx-argmax",
         "open_clip exports an int64 ArgMax, which onnxruntime before 1.20 cannot run",
         {"open_clip_torch": ">=2.23"},
-        (Target("open_clip.transformer", "text_global_pool", "pool", ("x", "text", "pool_type"), plain=True),),
+        (
+            Target(
+                "open_clip.transformer",
+                "text_global_pool",
+                "export.onnx_argmax:pool",
+                ("x", "text", "pool_type"),
+                plain=True,
+            ),
+        ),
     ),
     Patch(
         "coreml-trial-load",
@@ -25,7 +33,7 @@ PATCHES = (
             Target(
                 "coremltools.converters._converters_entry",
                 "convert",
-                "convert",
+                "export.coreml_trial_load:convert",
                 ("convert_to", "minimum_deployment_target", "skip_model_load"),
             ),
         ),
@@ -34,7 +42,14 @@ PATCHES = (
         "coreml-scalar-cast",
         "with numpy 2.4, coremltools cannot convert a model that computes with a tensor's size",
         {"coremltools": ">=8"},  # 7.2 does not run on numpy 2 at all
-        (Target("coremltools.converters.mil.frontend.torch.ops", "_cast", "cast", ("context", "node", "dtype")),),
+        (
+            Target(
+                "coremltools.converters.mil.frontend.torch.ops",
+                "_cast",
+                "export.coreml_scalar_cast:cast",
+                ("context", "node", "dtype"),
+            ),
+        ),
         only_with={"numpy": ">=2.4"},
     ),
 )

@@ -1,6 +1,6 @@
-"""Faults in building and loading a model. Where patches share a target, the later one is the outer wrapper."""
+"""Faults in building and loading a model."""
 
-from loadguard.catalogue.schema import Library, Patch, Target
+from loadguard.catalogue.schema import Library, Patch, Target, temporary
 
 LIBRARIES = (
     Library("torch", "torch", "2.3.1", "2.14.1", hook="torch"),
@@ -16,41 +16,86 @@ _TRANSFORMERS = "transformers.modeling_utils"
 _CORE_LOADING = "transformers.core_model_loading"
 _INITIALIZATION = "transformers.initialization"
 _DIFFUSERS = "diffusers.models.modeling_utils"
-_DIFFUSERS_CONFIG = "diffusers.configuration_utils"
 _SINGLE_FILE = "diffusers.loaders.single_file"
 _ACCELERATE = "accelerate.utils.modeling"
 
-_LOAD = "PreTrainedModel._load_pretrained_model"
-_CONVERT = "convert_and_load_state_dict_in_model"
-_INITIALIZE_MISSING = "PreTrainedModel._initialize_missing_keys"
+_BASE = "PreTrainedModel."
 
 
-def _transformers_loader(wrapper: str) -> Target:
-    return Target(_TRANSFORMERS, "PreTrainedModel.from_pretrained", wrapper)
+def _on_module(name: str, wrapper: str, *params: str, plain: bool = False) -> Target:
+    return Target(_MODULE, f"Module.{name}", f"torch.{wrapper}", params, plain=plain)
 
 
-def _diffusers_loader(wrapper: str) -> Target:
-    return Target(_DIFFUSERS, "ModelMixin.from_pretrained", wrapper)
+def _on_transformers(path: str, wrapper: str, *params: str, versions: str = "", shortcut: bool = False) -> Target:
+    folder = "shortcuts.transformers_load:" if shortcut else "transformers."
+    return Target(_TRANSFORMERS, path, folder + wrapper, params, versions, shortcut=shortcut)
 
 
-def _single_file_loaders(wrapper: str) -> tuple[Target, ...]:
-    loaders = (
-        (_SINGLE_FILE, "FromSingleFileMixin", ""),
-        ("diffusers.loaders.single_file_model", "FromOriginalModelMixin", ">=0.28"),
-        ("diffusers.loaders.autoencoder", "FromOriginalVAEMixin", "<0.28"),
-        ("diffusers.loaders.controlnet", "FromOriginalControlNetMixin", "<0.28"),
-    )
-    return tuple(
-        Target(module, f"{owner}.from_single_file", wrapper, versions=versions) for module, owner, versions in loaders
-    )
-
-
-def _diffusers_function(name: str, wrapper: str, *params: str) -> tuple[Target, ...]:
+def _on_diffusers_function(name: str, wrapper: str, *params: str) -> tuple[Target, ...]:
     return (
-        Target(_DIFFUSERS, name, wrapper, params, versions="<0.28"),
-        Target("diffusers.models.model_loading_utils", name, wrapper, params, versions=">=0.28"),
+        Target(_DIFFUSERS, name, f"diffusers.loader:{wrapper}", params, "<0.28"),
+        Target("diffusers.models.model_loading_utils", name, f"diffusers.loader:{wrapper}", params, ">=0.28"),
     )
 
+
+# The targets that patches share. Their wrappers, in each library's loader.py, call the steps of those that are on.
+_LOAD_STATE_DICT = _on_module("load_state_dict", "loader:load_state_dict", "state_dict", "strict", "assign")
+_REGISTRATION = (
+    _on_module("register_parameter", "registration:register_parameter", "name", "param", plain=True),
+    _on_module("register_buffer", "registration:register_buffer", "name", "tensor", "persistent", plain=True),
+)
+_TRANSFORMERS_LOADER = (
+    _on_transformers(_BASE + "from_pretrained", "loader:from_pretrained"),
+    _on_transformers(_BASE + "_load_pretrained_model", "loader:load_model", "model", "state_dict"),
+    Target(
+        "transformers.distributed.mixin",
+        "DistributedMixin._load_and_finalize_distributed_pretrained_model",
+        "transformers.loader:load_distributed",
+        ("device_map",),
+        ">=5.20",
+        after=_TRANSFORMERS,
+    ),
+)
+_CONVERT = Target(
+    _CORE_LOADING,
+    "convert_and_load_state_dict_in_model",
+    "transformers.loader:convert_and_load",
+    ("model", "state_dict", "load_config"),
+    ">=5",
+)
+_INITIALIZE_MISSING = _on_transformers(_BASE + "_initialize_missing_keys", "loader:initialize_missing", versions=">=5")
+_INIT_WEIGHTS = _on_transformers(_BASE + "init_weights", "loader:init_weights")
+_DIFFUSERS_LOADER = (
+    Target(_DIFFUSERS, "ModelMixin.from_pretrained", "diffusers.loader:from_pretrained"),
+    *(
+        Target(module, f"{owner}.from_single_file", "diffusers.loader:from_single_file", versions=versions)
+        for module, owner, versions in (
+            (_SINGLE_FILE, "FromSingleFileMixin", ""),
+            ("diffusers.loaders.single_file_model", "FromOriginalModelMixin", ">=0.28"),
+            ("diffusers.loaders.autoencoder", "FromOriginalVAEMixin", "<0.28"),
+            ("diffusers.loaders.controlnet", "FromOriginalControlNetMixin", "<0.28"),
+        )
+    ),
+    Target(
+        "diffusers.configuration_utils", "ConfigMixin.from_config", "diffusers.loader:from_config", after=_DIFFUSERS
+    ),
+    *_on_diffusers_function("load_state_dict", "read_file", "checkpoint_file"),
+)
+_CLIP_FROM_SINGLE_FILE = Target(
+    f"{_SINGLE_FILE}_utils", "create_diffusers_clip_model_from_ldm", "diffusers.loader:load_clip", ("cls",), ">=0.28"
+)
+_ACCELERATE_LOADER = (
+    Target(_ACCELERATE, "load_checkpoint_in_model", "accelerate.loader:load_checkpoint", ("model", "checkpoint")),
+    Target(_ACCELERATE, "load_state_dict", "accelerate.loader:read_file", ("checkpoint_file",)),
+)
+
+_DISTRIBUTED_LOAD = Target(
+    "torch.distributed.checkpoint.state_dict_loader",
+    "_load_state_dict",
+    "torch.distributed_checkpoint:load",
+    ("state_dict",),
+    after="torch.distributed.checkpoint.state_dict_loader",
+)
 
 PATCHES = (
     Patch(
@@ -58,11 +103,11 @@ PATCHES = (
         "A constructor that reads a tensor value crashes on meta, and what it computes there is lost.",
         {"torch": ""},
         (
-            Target("torch.utils._device", "DeviceContext.__torch_function__", "device_context", ("func",), plain=True),
-            Target("torch.random", "manual_seed", "manual_seed"),
-            Target("torch", "manual_seed", "manual_seed"),  # another function once the compiler has been imported
-            Target("torch._tensor", "Tensor.__deepcopy__", "deepcopy", ("memo",), plain=True),
-            Target("torch.nn.parameter", "Parameter.__deepcopy__", "deepcopy", ("memo",), plain=True),
+            Target("torch.utils._device", "DeviceContext.__init__", "torch.meta_record:device_context", plain=True),
+            Target("torch.random", "_seed_custom_device", "torch.meta_record:seed", ("seed",), plain=True),
+            Target("torch._tensor", "Tensor.__deepcopy__", "torch.meta_record:deepcopy", ("memo",), plain=True),
+            Target("torch.nn.parameter", "Parameter.__deepcopy__", "torch.meta_record:deepcopy", ("memo",), plain=True),
+            temporary("torch._tensor", "Tensor.data"),
         ),
     ),
     Patch(
@@ -70,8 +115,13 @@ PATCHES = (
         "`to_empty` and `.to('meta')` turn buffers into garbage, leave tensor attributes on meta and untie weights.",
         {"torch": ""},
         (
-            Target(_MODULE, "Module.to_empty", "to_empty", ("device", "recurse")),
-            Target(_MODULE, "Module._apply", "apply", ("fn",), plain=True),
+            _on_module("to_empty", "to_empty:to_empty", "device", "recurse"),
+            *(
+                _on_module(name, "to_empty:convert", plain=True)
+                for name in ("to", "type", "half", "bfloat16", "float", "double", "cpu", "cuda", "xpu")
+            ),
+            *_REGISTRATION,
+            _DISTRIBUTED_LOAD,
         ),
         needs=("meta-record",),
     ),
@@ -79,7 +129,7 @@ PATCHES = (
         "meta-load",
         "`load_state_dict` into meta tensors does nothing, or with `assign` unties weights and leaves buffers on meta.",
         {"torch": ""},
-        (Target(_MODULE, "Module.load_state_dict", "load_state_dict", ("state_dict", "strict", "assign")),),
+        (_LOAD_STATE_DICT, *_REGISTRATION),
         needs=("meta-record",),
     ),
     Patch(
@@ -87,17 +137,16 @@ PATCHES = (
         "A forward pass through meta or never-filled tensors returns garbage.",
         {"torch": ""},
         (
-            Target(_MODULE, "Module.register_parameter", "register_parameter", ("name", "param"), plain=True),
-            Target(_MODULE, "Module.register_buffer", "register_buffer", ("name", "tensor", "persistent"), plain=True),
-            Target(_MODULE, "Module.__getstate__", "getstate", plain=True),
-            Target("torch.jit._recursive", "create_script_module", "script", ("nn_module",)),
+            *_REGISTRATION,
+            Target(_MODULE, "Module.__reduce_ex__", "torch.first_forward:reduce_ex", added=True),
+            Target("torch.jit._recursive", "create_script_module", "torch.first_forward:script", ("nn_module",)),
         ),
     ),
     Patch(
         "state-dict-keys",
         "`load_state_dict(strict=False)` drops keys that have a wrapper's prefix or CLIP's old `text_model.` level.",
         {"torch": ""},
-        (Target(_MODULE, "Module.load_state_dict", "load_state_dict", ("state_dict", "strict")),),
+        (_LOAD_STATE_DICT,),
     ),
     Patch(
         "peft-adapter-keys",
@@ -107,7 +156,7 @@ PATCHES = (
             Target(
                 "peft.utils.save_and_load",
                 "set_peft_model_state_dict",
-                "set_peft_model_state_dict",
+                "peft_adapter_keys:set_peft_model_state_dict",
                 ("model", "peft_model_state_dict"),
             ),
         ),
@@ -117,19 +166,24 @@ PATCHES = (
         "`init_empty_weights` unties weights, loses tensors made from parameters, and reaches into other threads.",
         {"accelerate": "", "transformers": ">=4.51,<5", "peft": ">=0.15"},
         (
-            Target("accelerate.big_modeling", "init_on_device", "init_on_device", ("device", "include_buffers")),
-            Target("transformers.integrations.accelerate", "init_on_device", "init_on_device", ("device",)),
-            Target("peft.utils.integrations", "_init_on_device", "peft_init_on_device", ("device",)),
+            Target(
+                "accelerate.big_modeling",
+                "init_on_device",
+                "empty_weights:init_on_device",
+                ("device", "include_buffers"),
+            ),
+            Target(
+                "transformers.integrations.accelerate", "init_on_device", "empty_weights:init_on_device", ("device",)
+            ),
+            Target("peft.utils.integrations", "_init_on_device", "empty_weights:peft_init_on_device", ("device",)),
+            temporary(_MODULE, "Module.register_parameter", "name", "param", after="accelerate.big_modeling"),
         ),
     ),
     Patch(
         "accelerate-checkpoint",
         "`load_checkpoint_and_dispatch` leaves buffers and tensor attributes on meta, and drops wrapped keys.",
         {"accelerate": ""},
-        (
-            Target(_ACCELERATE, "load_checkpoint_in_model", "load_checkpoint_in_model", ("model", "checkpoint")),
-            Target(_ACCELERATE, "load_state_dict", "read_file", ("checkpoint_file",)),
-        ),
+        _ACCELERATE_LOADER,
         needs=("meta-record",),
     ),
     Patch(
@@ -137,51 +191,65 @@ PATCHES = (
         "A single weight, a buffer or an attention projection that is mapped to disk is never read back.",
         {"accelerate": ""},
         (
-            Target("accelerate.big_modeling", "dispatch_model", "dispatch_model", ("device_map", "offload_index")),
-            Target("accelerate.hooks", "attach_align_device_hook", "attach_offload_hooks", ("preload_module_classes",)),
+            Target(
+                "accelerate.big_modeling",
+                "dispatch_model",
+                "accelerate.disk_offload:dispatch_model",
+                ("device_map", "offload_index", "state_dict"),
+            ),
+            Target(
+                "accelerate.hooks",
+                "attach_align_device_hook",
+                "accelerate.disk_offload:attach_offload_hooks",
+                ("preload_module_classes",),
+            ),
         ),
     ),
     Patch(
         "quanto-reload",
         "`requantize` turns the buffers of a meta model into garbage, and unties weights.",
         {"optimum-quanto": ">=0.2.3"},
-        (Target("optimum.quanto.quantize", "requantize", "requantize", ("model",)),),
+        (Target("optimum.quanto.quantize", "requantize", "quanto_reload:requantize", ("model",)),),
         needs=("to-empty", "meta-load"),
     ),
     Patch(
         "pretrained-keys-4",
         "Keys with a wrapper's prefix, the base model's prefix or a legacy name reach no tensor, or the wrong one.",
         {"transformers": "<5"},
-        (Target(_TRANSFORMERS, _LOAD, "load_pretrained_model", ("model", "state_dict", "sharded_metadata")),),
-        needs=("pretrained-tensors",),
+        (
+            *_TRANSFORMERS_LOADER,
+            temporary(_TRANSFORMERS, "load_state_dict", "checkpoint_file"),
+            temporary(_TRANSFORMERS, _BASE + "_get_key_renaming_mapping", versions=">=4.50"),
+        ),
     ),
     Patch(
         "pretrained-tensors",
         "transformers' `from_pretrained` returns buffers, attributes and new weights as garbage, on meta or untied.",
         {"transformers": ""},
         (
-            _transformers_loader("from_pretrained"),
-            Target(_TRANSFORMERS, _LOAD, "load_4", ("model", "state_dict", "device_map", "dtype"), "<5"),
-            Target(_TRANSFORMERS, "PreTrainedModel._initialize_weights", "initialize_4", ("module",), "<5"),
-            Target(_TRANSFORMERS, "set_initialized_submodules", "flag_loaded_4", ("model",), "<4.57"),
-            Target(
-                _TRANSFORMERS,
+            *_TRANSFORMERS_LOADER,
+            _on_transformers(_BASE + "_initialize_weights", "pretrained_tensors_4:initialize", "module", versions="<5"),
+            _on_transformers(
+                _BASE + "_move_missing_keys_from_meta_to_device",
+                "pretrained_tensors_5:move_missing",
+                "missing_keys",
+                versions=">=5",
+            ),
+            _INITIALIZE_MISSING,
+            _on_transformers("set_initialized_submodules", "flag_loaded", "model", versions="<4.57", shortcut=True),
+            _on_transformers(
                 "_load_state_dict_into_model",
-                "set_tensors_4",
-                ("model_to_load", "start_prefix"),
-                "<4.50",
+                "set_tensors",
+                "model_to_load",
+                "start_prefix",
+                versions="<4.50",
+                shortcut=True,
             ),
-            Target(_TRANSFORMERS, "_load_parameter_into_model", "set_tensor_4", ("model", "param_name"), ">=4.51,<5"),
-            Target(_TRANSFORMERS, _LOAD, "load_5", ("model", "load_config"), ">=5"),
-            Target(
-                _TRANSFORMERS,
-                "PreTrainedModel._move_missing_keys_from_meta_to_device",
-                "move_missing_5",
-                ("missing_keys",),
-                ">=5",
+            _on_transformers(
+                "_load_parameter_into_model", "set_tensor", "model", "param_name", versions=">=4.51,<5", shortcut=True
             ),
-            Target(_CORE_LOADING, _CONVERT, "convert_5", ("state_dict", "load_config"), ">=5"),
-            Target(_TRANSFORMERS, _INITIALIZE_MISSING, "initialize_5", versions=">=5"),
+            _CONVERT._replace(shortcut=True),
+            temporary(_CORE_LOADING, "ThreadPoolExecutor", versions=">=5")._replace(shortcut=True),
         ),
         needs=("meta-record", "empty-weights"),
     ),
@@ -190,15 +258,10 @@ PATCHES = (
         "diffusers' `from_pretrained` and `from_single_file` return weights on meta, uninitialised or untied.",
         {"diffusers": ""},
         (
-            _diffusers_loader("from_pretrained"),
-            *_single_file_loaders("from_single_file"),
-            Target(_SINGLE_FILE, "load_single_file_sub_model", "single_file_component", ("name",), ">=0.28"),
-            Target(
-                f"{_SINGLE_FILE}_utils", "create_diffusers_clip_model_from_ldm", "single_file_component", (), ">=0.28"
-            ),
-            Target(_DIFFUSERS_CONFIG, "ConfigMixin.from_config", "from_config"),
-            *_diffusers_function("load_state_dict", "read_file", "checkpoint_file"),
-            *_diffusers_function("load_model_dict_into_meta", "load_into_meta", "model", "state_dict"),
+            *_DIFFUSERS_LOADER,
+            Target(_SINGLE_FILE, "load_single_file_sub_model", "diffusers.loader:load_component", ("name",), ">=0.28"),
+            _CLIP_FROM_SINGLE_FILE,
+            *_on_diffusers_function("load_model_dict_into_meta", "load_into_meta", "model", "state_dict"),
         ),
         needs=("empty-weights", "disk-offload"),
     ),
@@ -207,36 +270,42 @@ PATCHES = (
         "`no_init_weights` leaves layers that the checkpoint lacks uninitialised, also those of other threads.",
         {"transformers": "", "diffusers": ">=0.33"},
         (
-            Target(_TRANSFORMERS, "no_init_weights", "transformers_4", versions="<5"),
-            Target(_INITIALIZATION, "no_init_weights", "transformers_5", versions=">=5"),
-            Target(_DIFFUSERS, "no_init_weights", "diffusers"),
+            Target(_TRANSFORMERS, "no_init_weights", "skipped_init:transformers_4", versions="<5"),
+            Target(_INITIALIZATION, "no_init_weights", "skipped_init:transformers_5", versions=">=5"),
+            Target(_DIFFUSERS, "no_init_weights", "skipped_init:diffusers"),
+            temporary("torch.nn.init", "*", after=_TRANSFORMERS),  # also where torch's modules import them by name
+            temporary(_TRANSFORMERS, "_init_weights", versions="<5"),
+            temporary(_TRANSFORMERS, _BASE + "init_weights", versions=">=5"),
         ),
-        needs=("pretrained-tensors", "diffusers-tensors"),
     ),
     Patch(
         "pretrained-keys-5",
         "A head's tensor trades places with the base model's, and keys with a wrapper's prefix reach no tensor.",
         {"transformers": ">=5"},
         (
-            Target(_CORE_LOADING, _CONVERT, "convert_and_load", ("model", "state_dict", "load_config")),
-            Target("transformers.integrations.accelerate", "accelerate_disk_offload", "disk_offload", ("model",)),
+            *_TRANSFORMERS_LOADER,
+            _CONVERT,
+            Target(
+                "transformers.integrations.accelerate",
+                "accelerate_disk_offload",
+                "transformers.pretrained_keys_5:disk_offload",
+                ("model",),
+            ),
+            temporary(_CORE_LOADING, "rename_source_key", "source_key"),
         ),
-        needs=("pretrained-tensors",),
     ),
     Patch(
         "dotless-loader",
         "A development build of 4.50 dies on a key with no dot: not enough values to unpack.",
         {"transformers": ">=4.49,<4.51"},
         (
-            Target(
-                _TRANSFORMERS,
+            _on_transformers(
                 "_load_state_dict_into_meta_model",
-                "load_into_meta_model",
-                ("model", "state_dict", "start_prefix", "expected_keys", "shard_file"),
-                optional=True,
-            ),
+                "dotless_loader:load_into_meta_model",
+                *("model", "state_dict", "start_prefix", "expected_keys", "shard_file"),
+            )._replace(optional=True),
         ),
-        needs=("pretrained-keys-4",),
+        needs=("pretrained-keys-4", "pretrained-tensors"),
     ),
     Patch(
         "dotless-tensor-parallel",
@@ -246,7 +315,7 @@ PATCHES = (
             Target(
                 "transformers.integrations.tensor_parallel",
                 "shard_and_distribute_module",
-                "shard_and_distribute_module",
+                "transformers.dotless_tensor_parallel:shard_and_distribute_module",
                 ("model", "param", "parameter_name", "param_casting_dtype"),
             ),
         ),
@@ -255,7 +324,7 @@ PATCHES = (
         "clip-single-file",
         "`from_single_file` cannot build a CLIP text encoder that has lost its `text_model` level.",
         {"diffusers": ">=0.28,<0.39"},
-        (Target(f"{_SINGLE_FILE}_utils", "create_diffusers_clip_model_from_ldm", "create_clip_model", ("cls",)),),
+        (_CLIP_FROM_SINGLE_FILE,),
         needs=("diffusers-tensors",),
         only_with={"transformers": ">=5.6"},
     ),
@@ -267,7 +336,7 @@ PATCHES = (
             Target(
                 "diffusers.loaders.lora_base",
                 "_load_lora_into_text_encoder",
-                "load_lora_into_text_encoder",
+                "diffusers.clip_lora:load_lora_into_text_encoder",
                 ("state_dict", "network_alphas", "text_encoder", "prefix"),
             ),
         ),
@@ -277,13 +346,13 @@ PATCHES = (
         "init-overwrites",
         "`_init_weights` runs after the load and overwrites loaded weights.",
         {"transformers": ">=5"},
-        (Target(_TRANSFORMERS, _INITIALIZE_MISSING, "initialize_missing_keys"),),
+        (*_TRANSFORMERS_LOADER, _INITIALIZE_MISSING),
     ),
     Patch(
         "meta-init-weights",
         "A model that is built on meta lacks the buffer values that its `_init_weights` sets, and on 5.0 its ties.",
         {"transformers": ">=5"},
-        (Target(_TRANSFORMERS, "PreTrainedModel.init_weights", "init_weights"),),
+        (*_TRANSFORMERS_LOADER, _INIT_WEIGHTS),
         needs=("to-empty", "meta-load"),
     ),
     Patch(
@@ -291,17 +360,20 @@ PATCHES = (
         "A class written for version 4 crashes or loses its ties: no `post_init`, a list of tied keys, an override.",
         {"transformers": ">=5"},
         (
-            Target(
-                _TRANSFORMERS,
-                "PreTrainedModel.get_expanded_tied_weights_keys",
-                "expanded_tied_weights_keys",
-                ("all_submodels",),
+            *_TRANSFORMERS_LOADER,
+            _INIT_WEIGHTS,
+            _on_transformers(
+                _BASE + "get_expanded_tied_weights_keys", "legacy_class:expand_tied_keys", "all_submodels"
             ),
-            Target(_TRANSFORMERS, "_get_tied_weight_keys", "tied_weight_keys"),
-            Target(_TRANSFORMERS, "PreTrainedModel.init_weights", "init_weights"),
-            Target("transformers.conversion_mapping", "get_model_conversion_mapping", "conversion_mapping", ("model",)),
-            Target(_TRANSFORMERS, "PreTrainedModel._finalize_load_state_dict", "finalize", versions="<5.1"),
-            Target(_TRANSFORMERS, "PreTrainedModel._finalize_model_loading", "finalize", versions=">=5.1"),
+            _on_transformers("_get_tied_weight_keys", "legacy_class:tied_weight_keys"),
+            Target(
+                "transformers.conversion_mapping",
+                "get_model_conversion_mapping",
+                "transformers.legacy_class:conversion_mapping",
+                ("model",),
+            ),
+            _on_transformers(_BASE + "_finalize_load_state_dict", "legacy_class:finalize", versions="<5.1"),
+            _on_transformers(_BASE + "_finalize_model_loading", "legacy_class:finalize", versions=">=5.1"),
         ),
         needs=("pretrained-tensors",),
     ),
@@ -309,45 +381,45 @@ PATCHES = (
         "nested-load",
         "A backbone that a constructor loads with `from_pretrained` crashes the outer load, or loses its weights.",
         {"transformers": "", "diffusers": ""},
-        (_transformers_loader("from_pretrained"), _diffusers_loader("from_pretrained")),
-        needs=("skipped-init",),
+        (*_TRANSFORMERS_LOADER, *_DIFFUSERS_LOADER),
+        needs=("skipped-init", "pretrained-tensors", "diffusers-tensors"),
     ),
     Patch(
         "damaged-checkpoint",
         "A shard that lacks an indexed key loads silently, and errors for damaged files do not name file and cause.",
         {"transformers": "", "diffusers": "", "accelerate": ""},
         (
-            _transformers_loader("from_pretrained"),
-            Target(_TRANSFORMERS, _LOAD, "transformers_files", ("state_dict",)),
-            Target(_TRANSFORMERS, "load_state_dict", "read_file", ("checkpoint_file",)),
-            _diffusers_loader("from_pretrained"),
-            *_single_file_loaders("from_pretrained"),
-            *_diffusers_function("load_state_dict", "read_file", "checkpoint_file"),
-            Target(_ACCELERATE, "load_checkpoint_in_model", "load_checkpoint_in_model", ("model", "checkpoint")),
-            Target(_ACCELERATE, "load_state_dict", "read_file", ("checkpoint_file",)),
+            *_TRANSFORMERS_LOADER,
+            _on_transformers("load_state_dict", "loader:read_file", "checkpoint_file"),
+            *_DIFFUSERS_LOADER,
+            *_ACCELERATE_LOADER,
         ),
-        needs=("pretrained-keys-4", "pretrained-keys-5", "diffusers-tensors", "accelerate-checkpoint"),
     ),
     Patch(
         "load-threads",
         "Loads in threads get each other's dtype, and a failed or overlapping load leaves the process changed.",
-        {"torch": "", "transformers": "", "diffusers": ""},
+        {"transformers": "", "diffusers": ""},
         (
-            _transformers_loader("in_turn"),
-            _diffusers_loader("in_turn"),
-            Target("diffusers.pipelines.pipeline_utils", "DiffusionPipeline.from_pretrained", "in_turn"),
-            Target("torch", "set_default_dtype", "begin_building"),
-            Target("transformers.utils.generic", "ContextManagers.__enter__", "begin_building"),
-            Target(_TRANSFORMERS, "_get_torch_dtype", "begin_building", versions=">=4.50,<4.56"),
-            Target(_TRANSFORMERS, "_get_dtype", "begin_building", versions=">=4.56"),
-            Target(_TRANSFORMERS, _LOAD, "end_building"),
-            Target(_TRANSFORMERS, "PreTrainedModel._from_config", "alone"),
-            Target(_TRANSFORMERS, "PreTrainedModel.initialize_weights", "alone", versions=">=5"),
-            Target(_INITIALIZATION, "no_tie_weights", "no_tie_weights", versions=">=5.1"),
-            Target(_INITIALIZATION, "meta_device_safe_creation_ops", "safe_creation_ops", versions=">=5.5"),
-            Target(_DIFFUSERS_CONFIG, "ConfigMixin.from_config", "alone"),
-            *_diffusers_function("load_state_dict", "end_building"),
+            *_TRANSFORMERS_LOADER,
+            *_DIFFUSERS_LOADER,
+            Target(
+                "transformers.utils.generic",
+                "ContextManagers.__enter__",
+                "load_threads:begin_building",
+                after=_TRANSFORMERS,
+            ),
+            Target(_TRANSFORMERS, "_get_torch_dtype", "load_threads:begin_building", versions=">=4.50,<4.56"),
+            Target(_TRANSFORMERS, "_get_dtype", "load_threads:begin_building", versions=">=4.56"),
+            Target(_TRANSFORMERS, _BASE + "_from_config", "load_threads:alone"),
+            Target(_TRANSFORMERS, _BASE + "initialize_weights", "load_threads:alone", versions=">=5"),
+            Target(_INITIALIZATION, "no_tie_weights", "load_threads:no_tie_weights", versions=">=5.1"),
+            Target(
+                _INITIALIZATION, "meta_device_safe_creation_ops", "load_threads:safe_creation_ops", versions=">=5.5"
+            ),
+            temporary(_TRANSFORMERS, _BASE + "tie_weights", versions=">=5.1"),
+            temporary("torch", "linspace", after=_TRANSFORMERS),
+            temporary("torch", "set_default_dtype", after=_TRANSFORMERS),
         ),
-        needs=("skipped-init",),
+        needs=("skipped-init", "empty-weights"),
     ),
 )

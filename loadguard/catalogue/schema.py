@@ -22,36 +22,63 @@ class Library(NamedTuple):
     newest: str
     hook: str = ""  # if set, its targets are wrapped once this module is imported, not each after its own
 
+    @property
+    def tested(self) -> str:
+        return f">={self.oldest},<={self.newest}"
+
     def is_tested(self, version: str) -> bool:
-        return within(version, f">={self.oldest},<={self.newest}")
+        return within(version, self.tested)
+
+
+class Gate(NamedTuple):
+    """The versions of a library that behave in one way, for a wrapper that has to ask."""
+
+    library: str
+    versions: str
 
 
 class Target(NamedTuple):
-    """One function to wrap."""
+    """One function to wrap. Patches that share a function share its one wrapper, which asks which of them are on."""
 
     module: str
     path: str
-    wrapper: str  # a name in the patch's file, called as wrapt calls it: (wrapped, instance, args, kwargs)
+    wrapper: str  # module:function in loadguard.patches, called as (wrapped, instance, args, kwargs)
     params: tuple[str, ...] = ()  # the parameters that the wrapper relies on
     versions: str = ""  # of the library that owns `module`: where this target is the one to wrap
     optional: bool = False  # a target that is absent or has another shape does not have the fault
     plain: bool = False  # for hot or compiled code: wrapper(original, switch) returns an ordinary function
-    added: bool = False  # the class has no such attribute: `wrapper` names the descriptor to give it
+    added: bool = False  # the class has no such attribute of its own: `wrapper` names the one to give it
+    after: str = ""  # wrap it once this module is imported, and count it as that library's
+    shortcut: bool = False  # for speed alone: optional, and wrapped on tested versions only
+
+    @property
+    def is_temporary(self) -> bool:
+        return not self.wrapper
+
+
+def temporary(module: str, path: str, *params: str, versions: str = "", after: str = "") -> Target:
+    """A name that a patch replaces only for a while. Its shape is checked all the same. `*` stands for many."""
+    return Target(module, path, "", params, versions, after=after)
 
 
 class Patch(NamedTuple):
-    """One fault. Its fix is patches/<stem>.py and its reproduction is reproductions/<stem>.py."""
+    """One fault. Its reproduction is reproductions/<stem>.py."""
 
     id: str
     fault: str
     affected: dict[str, str]  # library -> specifiers. The fault is there if any one of them is met.
     targets: tuple[Target, ...]
-    needs: tuple[str, ...] = ()  # patches that this one builds on
+    needs: tuple[str, ...] = ()  # patches that this one builds on, and is off without
     only_with: dict[str, str] | None = None  # further libraries, which must all meet their specifiers
 
     @property
     def stem(self) -> str:
         return self.id.replace("-", "_")
+
+    @property
+    def is_by_shape(self) -> bool:
+        """Whether the form of a function, which only the installer sees, decides if the fault is there."""
+        return all(target.optional for target in self.targets)
 
     def affects(self, versions: dict[str, str]) -> bool:
         """Whether a stack, given as library -> version, has the fault."""

@@ -43,7 +43,7 @@ def _affected(patch: Patch) -> str:
     text = " or ".join(f"`{name}{versions}`" for name, versions in patch.affected.items())
     if patch.only_with:
         text += ", with " + " and ".join(f"`{name}{versions}`" for name, versions in patch.only_with.items())
-    return f"{text}, by shape" if all(target.optional for target in patch.targets) else text
+    return f"{text}, by shape" if patch.is_by_shape else text
 
 
 def _as_text(sentence: str) -> str:

@@ -83,7 +83,7 @@ def attempts(patch: Patch, worker: Worker) -> tuple[Attempt, Attempt]:
 
 def judge(patch: Patch, versions: dict[str, str], unpatched: Attempt, patched: Attempt) -> Verdict:
     expected = patch.affects(versions)
-    if all(target.optional for target in patch.targets):  # gated on a function's shape, which only the installer saw
+    if patch.is_by_shape:
         expected = expected and patched.status not in ("not needed", "pending")
     if patched.outcome == "failed":
         cause = "the fault is left" if unpatched.outcome == "failed" else "it fails only with the patch"

@@ -17,13 +17,10 @@ Levels = Collection[tuple[str, str]]  # (module path, segment): a level that che
 def _without(key: str, wrappers: Collection[str], levels: Levels = ()) -> str:
     *path, leaf = key.split(".")
     kept: list[str] = []
-    walked = ""
+    deepest = max((owner.count(".") + 1 for owner, _ in levels), default=-1)
     for segment in path:
-        if segment in wrappers:
-            continue
-        if (walked, segment) not in levels:
+        if segment not in wrappers and (len(kept) > deepest or (".".join(kept), segment) not in levels):
             kept.append(segment)
-            walked = ".".join(kept)
     return ".".join([*kept, leaf])
 
 

@@ -18,16 +18,15 @@ META = torch.device("meta")
 SMALL_BYTES = 4 << 20  # what may be kept or drawn on the chance that it is needed
 
 _ORDINARY_TYPES = (Tensor, nn.Parameter)
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_UNOBSERVED = torch._C.DisableTorchFunction
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ADDRESSABLE = ("cpu", "cuda", "mps", "xpu")
+
+# A context in which no device context, recorder or tensor subclass sees our own torch calls.
+unobserved = torch._C.DisableTorchFunction
 
 
 def storage_of(tensor: Tensor) -> Any:
-    """The storage of an ordinary dense tensor, else None.
-
-    torch keeps one Python object per storage for as long as the storage lives. What loadguard knows of a tensor sits
-    there: views share it, it dies with the data, and pickle, deepcopy and `vars(tensor)` never see it.
-    """
+    """The storage of an ordinary dense tensor, else None. torch keeps one Python object for as long as it lives."""
     kind = type(tensor)
     if kind not in _ORDINARY_TYPES and (
         kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ or nn.parameter.is_lazy(tensor)
@@ -70,13 +69,26 @@ def like(template: Tensor, data: Tensor) -> Tensor:
     return result
 
 
-def empty_like(tensor: Tensor, device: Any) -> Tensor:
-    """`torch.empty_like`, which from meta to a real device runs in Python and takes ten times as long."""
-    if type(tensor) in _ORDINARY_TYPES and tensor.is_meta and tensor.layout == torch.strided and tensor.is_contiguous():
-        empty = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-        if empty.stride() == tensor.stride():
-            return empty
-    return torch.empty_like(tensor, device=device)
+def is_on_meta(tensor: Tensor) -> bool:
+    """A quantized weight may say meta, and yet be made of real tensors."""
+    if not tensor.is_meta or type(tensor) in _ORDINARY_TYPES:
+        return bool(tensor.is_meta)
+    parts = storages_of(tensor)
+    return not parts or any(part.is_meta for part, _ in parts)
+
+
+def is_addressable(device: torch.device) -> bool:
+    """Whether its tensors are views of a storage. Those of XLA and other lazy devices are not."""
+    return device.type in _ADDRESSABLE
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its elements fill one stretch of memory, in any order, with no gap or overlap."""
+    return bool(tensor.is_contiguous() or tensor.permute(_by_stride(tensor)).is_contiguous())
+
+
+def _by_stride(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:
@@ -90,12 +102,22 @@ def same_values(a: Tensor, b: Tensor) -> bool:
     if (a.data_ptr(), a.stride()) == (b.data_ptr(), b.stride()):
         return True
     if a.is_floating_point():  # NaN is not equal to itself
-        a, b = (tensor.detach().resolve_neg().view(_INTEGERS[tensor.element_size()]) for tensor in (a, b))
+        a, b = (tensor.detach().resolve_neg().view(INTEGERS[tensor.element_size()]) for tensor in (a, b))
     return torch.equal(a, b)
 
 
+def values_differ(a: Tensor, b: Tensor) -> bool:
+    """Whether two saved values are certain to differ. One of them may have been kept in a wider dtype."""
+    if type(a) is type(b) and hasattr(a, "placements"):
+        return a.placements == b.placements and values_differ(a.to_local(), b.to_local())
+    if storage_of(a) is None or storage_of(b) is None or a.is_meta or b.is_meta or a.shape != b.shape:
+        return False
+    narrow, wide = sorted((a, b), key=Tensor.element_size)
+    return not same_values(narrow, wide.to(narrow))
+
+
 def names_meta(value: object) -> bool:
-    return isinstance(value, (torch.device, str)) and str(value).partition(":")[0] == "meta"
+    return type(value) in (torch.device, str) and str(value).partition(":")[0] == "meta"
 
 
 def is_meta_context(mode: object) -> bool:
@@ -106,11 +128,6 @@ def under_meta() -> bool:
     """Whether this thread's new tensors go to the meta device."""
     contexts = [mode for mode in _get_current_function_mode_stack() if isinstance(mode, DeviceContext)]
     return bool(contexts) and is_meta_context(contexts[-1])
-
-
-def unobserved() -> Any:
-    """A context in which no device context, recorder or tensor subclass sees our own torch calls."""
-    return _UNOBSERVED()
 
 
 @contextlib.contextmanager
@@ -130,3 +147,16 @@ def plain_torch() -> Iterator[None]:
             yield
     finally:
         torch._C._set_tracing_state(tracer)
+
+
+def run_eagerly(function: Any) -> None:
+    """Keep torch.compile from compiling a function of ours, or what it calls, as a frame of its own.
+
+    `torch.compiler.disable` would import the whole compiler, and break the graph of a caller.
+    """
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    else:
+        frames.skip_code(function.__code__)

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from loadguard.core import load, swaps
-from loadguard.core.log import stand_in
-from loadguard.core.record import Recorder
+from loadguard.core import per_thread
+from loadguard.core.loading import loader_call
+from loadguard.core.recording.recipe import stand_in
+from loadguard.core.recording.recorder import Recorder
 from loadguard.core.tensors import like, storage_of, unobserved
-from loadguard.patches._calls import Args, Function, Kwargs, named
+from loadguard.patches.arguments import Args, Function, Kwargs, named
 
 _KEPT_VALUE_BYTES = 256 << 10  # a buffer may be computed from a small parameter
 
@@ -43,8 +44,8 @@ def peft_init_on_device(wrapped: Function, _: None, args: Args, kwargs: Kwargs) 
 
 @contextlib.contextmanager
 def _parameters_on(device: torch.device, is_paused: Callable[[], bool]) -> Iterator[None]:
-    register = swaps.current(swaps.REGISTER_PARAMETER)
-    running = load.current()
+    register = per_thread.current(per_thread.REGISTER_PARAMETER)
+    running = loader_call.current()
     records = device.type == "meta" and (running is None or running.is_recorded)
     moved: dict[int, tuple[weakref.ref[Any], weakref.ref[Any]]] = {}
 
@@ -60,7 +61,7 @@ def _parameters_on(device: torch.device, is_paused: Callable[[], bool]) -> Itera
 
     try:
         with (
-            swaps.swapped({swaps.REGISTER_PARAMETER: register_on_device}),
+            per_thread.replaced_in_this_thread({per_thread.REGISTER_PARAMETER: register_on_device}),
             Recorder() if records else contextlib.nullcontext(),
         ):
             yield

@@ -2,45 +2,44 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from typing import Any
 
 import torch
 
-from loadguard.core import load, swaps
-from loadguard.core.turns import turn
-from loadguard.core.window import Window
-from loadguard.patches import _transformers
-from loadguard.patches._calls import Args, Function, Kwargs
+from loadguard.core import per_thread
+from loadguard.core.dtype_lock import DefaultDtypeLock
+from loadguard.core.loading import loader_call
+from loadguard.patches.arguments import Args, Function, Kwargs
+
+_SET_DEFAULT_DTYPE = torch, "set_default_dtype"
+
+
+def locking_the_default_dtype() -> contextlib.AbstractContextManager[None]:
+    original = per_thread.current(_SET_DEFAULT_DTYPE)
+    return per_thread.replaced_in_this_thread(
+        {_SET_DEFAULT_DTYPE: lambda *a, **k: begin_building(original, None, a, k)}
+    )
 
 
 def begin_building(wrapped: Function, _: Any, args: Args, kwargs: Kwargs) -> Any:
     """From here on the loader reads or sets the default dtype. Its downloads are behind it."""
-    if not torch.compiler.is_compiling() and (running := load.current()) is not None:
-        running.exclude_others()
-    return wrapped(*args, **kwargs)
-
-
-def end_building(wrapped: Function, _: Any, args: Args, kwargs: Kwargs) -> Any:
-    if (running := load.current()) is not None:
-        running.admit_others()
+    if not torch.compiler.is_compiling() and (call := loader_call.current()) is not None:
+        call.dtype_lock.acquire()
     return wrapped(*args, **kwargs)
 
 
 def alone(wrapped: Function, _: Any, args: Args, kwargs: Kwargs) -> Any:
-    """For a step that computes under the default dtype, or swaps it or `torch.nn.init`, in a load or out of one."""
-    with Window():
-        return wrapped(*args, **kwargs)
-
-
-def in_turn(wrapped: Function, _: Any, args: Args, kwargs: Kwargs) -> Any:
-    with turn():
-        return wrapped(*args, **kwargs)
+    """For a step that computes under the default dtype, or replaces it or `torch.nn.init`, in a load or out of one."""
+    return DefaultDtypeLock().around(wrapped, *args, **kwargs)
 
 
 def no_tie_weights(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
-    return swaps.swapped({(_transformers.library().PreTrainedModel, "tie_weights"): lambda *args, **kwargs: None})
+    base = sys.modules["transformers.modeling_utils"].PreTrainedModel
+    return per_thread.replaced_in_this_thread({(base, "tie_weights"): lambda *args, **kwargs: None})
 
 
 def safe_creation_ops(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
-    linspace = swaps.current((torch, "linspace"))
-    return swaps.swapped({(torch, "linspace"): lambda *args, **kwargs: linspace(*args, **{"device": "cpu", **kwargs})})
+    linspace = per_thread.current(place := (torch, "linspace"))
+    return per_thread.replaced_in_this_thread({place: lambda *a, **k: linspace(*a, **{"device": "cpu", **k})})

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
-from loadguard.core import swaps
-from loadguard.core.load import current
-from loadguard.core.record import off_meta
-from loadguard.patches._calls import Args, Function, Kwargs
+from loadguard.catalogue.behaviours import IS_VERSION_5
+from loadguard.core import per_thread
+from loadguard.core.loading import loader_call
+from loadguard.core.recording.recorder import off_meta
+from loadguard.gates import holds
+from loadguard.patches.arguments import Kwargs
 
 
-def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
-    outer = current()
-    if outer is None or not outer.is_in_constructor():
-        return wrapped(*args, **kwargs)
-    transformers = sys.modules.get("transformers.modeling_utils")
-    is_version_5 = hasattr(transformers, "LoadStateDictConfig") and issubclass(cls, transformers.PreTrainedModel)  # type: ignore[union-attr]
-    if is_version_5 and kwargs.get("dtype") is None and kwargs.get("torch_dtype") is None:
+def is_nested() -> bool:
+    outer = loader_call.current()
+    return outer is not None and outer.is_in_constructor()
+
+
+@contextlib.contextmanager
+def for_real(cls: type, kwargs: Kwargs) -> Iterator[Kwargs]:
+    """Yields the arguments to load with."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    if issubclass(cls, base) and holds(IS_VERSION_5) and (kwargs.get("dtype") or kwargs.get("torch_dtype")) is None:
         # The default of version 5, the backbone's own dtype, would also round the outer checkpoint's weights to it.
         kwargs = {**kwargs, "dtype": torch.get_default_dtype()}
-    with swaps.unswapped(), off_meta():
-        return wrapped(*args, **kwargs)
+    with per_thread.originals(), off_meta():
+        yield kwargs

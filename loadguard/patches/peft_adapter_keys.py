@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from loadguard.core import load
 from loadguard.core.keys import rematch, rerouted, saved_key
-from loadguard.core.slots import slots
-from loadguard.patches._calls import Args, Function, Kwargs, named
-from loadguard.patches._transformers import levels
+from loadguard.core.loading import loader_call
+from loadguard.core.model.slots import slots
+from loadguard.patches.arguments import Args, Function, Kwargs, named
+from loadguard.patches.transformers.library import levels
 
 _PREFIX = "base_model.model."
 
@@ -26,5 +26,5 @@ def set_peft_model_state_dict(wrapped: Function, _: None, args: Args, kwargs: Kw
         return wrapped(*args, **kwargs)
     pairs = rematch(keys.keys() - names, names - keys.keys(), names & keys.keys(), levels(model))
     renamed = {keys[bare]: keys[bare].removesuffix(bare) + name for bare, name in pairs.items()}
-    load.note_repairs(model, rerouted(renamed))
+    loader_call.log(model, rerouted(renamed))
     return wrapped(**{**call, "peft_model_state_dict": {renamed.get(key, key): value for key, value in state.items()}})

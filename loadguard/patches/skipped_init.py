@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loadguard.core import canary, load, swaps
-from loadguard.core.log import forget
-from loadguard.core.tensors import SMALL_BYTES, storage_of, unobserved
-from loadguard.patches._calls import Args, Function, Kwargs, named
+from loadguard.core import per_thread
+from loadguard.core.loading import loader_call
+from loadguard.core.model import markers
+from loadguard.core.recording.recipe import forget
+from loadguard.core.tensors import SMALL_BYTES, plain_torch, storage_of, unobserved
+from loadguard.patches.arguments import Args, Function, Kwargs, named
 
 
 def _skip(*args: Any, **kwargs: Any) -> Any:
@@ -21,25 +23,28 @@ def _skip(*args: Any, **kwargs: Any) -> Any:
         return tensor
     with unobserved():
         if tensor.is_meta:
-            if (storage := storage_of(tensor)) is not None:
-                forget(storage)  # what was logged is no longer what the constructor computes
-        elif (running := load.current()) is not None:
-            running.has_skipped_init = True
+            forget(storage_of(tensor))  # what was recorded is no longer what the constructor computes
+            return tensor
+    if (call := loader_call.current()) is not None and call.repairs_tensors:
+        call.skipped_init.add(type(tensor))
+        with plain_torch():
             if type(tensor) is Tensor and tensor.is_floating_point() and tensor.nbytes <= SMALL_BYTES:
                 tensor.data.fill_(torch.nan)  # no weight yet, so any part of it may be computed with
-            canary.plant(tensor)
+            markers.mark(tensor, spreads=True)
     return tensor
 
 
-def _skipping(names: Iterable[str], owners: Iterable[Any] = (nn.init,)) -> dict[swaps.Place, Any]:
+def _skipping(names: Iterable[str], owners: Iterable[Any] = (nn.init,)) -> dict[per_thread.Place, Any]:
     return {(owner, name): _skip for owner in owners for name in names if hasattr(owner, name)}
 
 
 def transformers_4(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
     module = sys.modules["transformers.modeling_utils"]
     if not named(wrapped, args, kwargs).get("_enable", True):
-        return swaps.swapped({})
-    return swaps.swapped({**_skipping(module.TORCH_INIT_FUNCTIONS), (module, "_init_weights"): False})
+        return per_thread.replaced_in_this_thread({})
+    return per_thread.replaced_in_this_thread(
+        {**_skipping(module.TORCH_INIT_FUNCTIONS), (module, "_init_weights"): False}
+    )
 
 
 def transformers_5(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
@@ -47,8 +52,10 @@ def transformers_5(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> An
 
     owners = [sys.modules[name] for name in initialization.TORCH_MODULES_TO_PATCH if name in sys.modules]
     skipped = _skipping(initialization.TORCH_INIT_FUNCTIONS, owners)
-    return swaps.swapped({**skipped, (PreTrainedModel, "init_weights"): lambda model: None})
+    return per_thread.replaced_in_this_thread({**skipped, (PreTrainedModel, "init_weights"): lambda model: None})
 
 
 def diffusers(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
-    return swaps.swapped(_skipping(sys.modules["diffusers.models.modeling_utils"].TORCH_INIT_FUNCTIONS))
+    return per_thread.replaced_in_this_thread(
+        _skipping(sys.modules["diffusers.models.modeling_utils"].TORCH_INIT_FUNCTIONS)
+    )

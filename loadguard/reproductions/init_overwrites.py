@@ -14,11 +14,12 @@ def reproduce(folder: Path) -> None:
         def __init__(self, config: Any) -> None:
             super().__init__(config)
             self.decay = nn.Parameter(torch.zeros(4))
-            self.register_buffer("steps", torch.arange(4.0), persistent=False)
+            self.register_buffer("steps", torch.zeros(4), persistent=False)
             self.post_init()
 
         def _init_weights(self, module: nn.Module) -> None:
             self.decay.data.fill_(-1.0)
+            self.steps.zero_()
 
     eager = tiny.saved(Model, folder)
     tiny.require_same(Model.from_pretrained(folder), eager)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from loadguard.core.slots import slots
 from loadguard.reproductions import Wrong
 
 SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -34,19 +34,43 @@ def trained(model: Any) -> Any:
     return model.eval()
 
 
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Every tensor by name. This is the oracle's own walk: one that loadguard misses must not be missed here too."""
+    found = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for key, value in vars(module).items():
+            if key not in ("_parameters", "_buffers", "_modules", "_hf_hook"):
+                found.update(_nested(f"{prefix}.{key}".lstrip("."), value))
+    return found
+
+
+def _nested(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, (list, tuple, dict, SimpleNamespace)):
+        entries = vars(value) if isinstance(value, SimpleNamespace) else value
+        for key, item in entries.items() if isinstance(entries, dict) else enumerate(entries):
+            yield from _nested(f"{name}[{key!r}]", item)
+
+
+def components(loaded: Any) -> dict[str, nn.Module]:
+    parts = {"": loaded} if isinstance(loaded, nn.Module) else loaded.components
+    return {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
+
+
 def require_same(model: nn.Module, eager: nn.Module) -> None:
     """Raise `Wrong` unless every tensor has the bits, dtype and sharing of its eager counterpart."""
-    have = {slot.name: slot.tensor for slot in slots(model)}
+    have = tensors_of(model)
     first_name: dict[int, str] = {}
     wrong = []
-    for slot in slots(eager):
-        tensor, first = have.get(slot.name), first_name.setdefault(id(slot.tensor), slot.name)
+    for name, expected in tensors_of(eager).items():
+        tensor, first = have.get(name), first_name.setdefault(id(expected), name)
         if tensor is None or tensor.is_meta:
-            wrong.append(f"{slot.name} is {'absent' if tensor is None else 'on meta'}")
-        elif tensor.dtype != slot.tensor.dtype or not torch.equal(tensor.cpu(), slot.tensor.cpu()):
-            wrong.append(f"{slot.name} differs")
-        elif tensor is not have[first]:
-            wrong.append(f"{slot.name} is not tied to {first}")
+            wrong.append(f"{name} is {'absent' if tensor is None else 'on meta'}")
+        elif tensor.dtype != expected.dtype or not torch.equal(tensor.cpu(), expected.cpu()):
+            wrong.append(f"{name} differs")
+        elif tensor is not have.get(first):
+            wrong.append(f"{name} is not tied to {first}")
     if wrong:
         raise Wrong(f"{len(wrong)} tensors are wrong: {'; '.join(wrong[:3])}")
 

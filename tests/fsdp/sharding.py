@@ -11,7 +11,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import loadguard
-from loadguard.core.slots import slots
 from loadguard.reproductions import tiny
 from tests.fsdp import models
 
@@ -45,11 +44,11 @@ def load_broadcast(model, eager, folder=None, without=()):
 def gathered(model):
     """A stand-in that holds the whole tensors, under the same names and shared in the same way."""
     whole, result = {}, nn.Module()
-    for slot in slots(model):
-        if id(slot.tensor) not in whole:
-            is_shard = isinstance(slot.tensor, DTensor) and not slot.tensor.is_meta
-            whole[id(slot.tensor)] = slot.tensor.detach().full_tensor() if is_shard else slot.tensor
-        result._buffers[slot.name] = whole[id(slot.tensor)]
+    for name, tensor in tiny.tensors_of(model).items():
+        if id(tensor) not in whole:
+            is_shard = isinstance(tensor, DTensor) and not tensor.is_meta
+            whole[id(tensor)] = tensor.detach().full_tensor() if is_shard else tensor
+        result._buffers[name] = whole[id(tensor)]
     return result
 
 

@@ -11,9 +11,9 @@ import torch
 from loadguard.cli.fingerprint import COMPUTED_KINDS, STORED_KINDS, Entry, Fingerprint
 from loadguard.cli.fingerprint.sketch import sketch
 from loadguard.cli.output import Progress
-from loadguard.core.audit import components
-from loadguard.core.holes import is_recomputed
-from loadguard.core.slots import slots
+from loadguard.core.loading.audit import components
+from loadguard.core.model.slots import slots
+from loadguard.core.model.unfilled import is_recomputed
 
 DIGEST_LENGTH = 32  # hexadecimal digits
 

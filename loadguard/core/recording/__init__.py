@@ -1,0 +1,1 @@
+"""Recipes: recording the torch calls that a constructor makes on meta, and replaying them."""

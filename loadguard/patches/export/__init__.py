@@ -1,0 +1,1 @@
+"""Patches for exports to ONNX and Core ML."""

@@ -1,0 +1,56 @@
+"""The repair of the model of a running `from_pretrained`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from loadguard.core.call_stack import frames
+from loadguard.core.loading.loader_call import LoaderCall
+from loadguard.core.loading.loader_repair import LoaderRepair
+from loadguard.core.loading.repair import PARTIAL, PRETRAINED_WITH_NEW_WEIGHTS
+from loadguard.core.model.slots import Slot
+from loadguard.patches.damaged_checkpoint import check_index
+from loadguard.patches.transformers.library import awaits_broadcast, modeling_utils
+from loadguard.report import Finding
+
+
+class PretrainedRepair(LoaderRepair):
+    def __init__(
+        self,
+        call: LoaderCall,
+        model: nn.Module,
+        device_map: Any,
+        dtype: Any = None,
+        quantizer: Any = None,
+        *,
+        has_twin: bool = False,
+        reads_everything: bool = False,
+        fetch: Any = None,
+    ) -> None:
+        self.is_partitioned = quantizer is None and bool(modeling_utils().is_deepspeed_zero3_enabled())
+        self.awaits_broadcast = awaits_broadcast()
+        self.reads_everything = reads_everything
+        self.has_marked_missing = False
+        self.prefilled: list[tuple[Finding, Slot, int]] = []  # with the count of writes that each had then
+        policy = PARTIAL if self.awaits_broadcast else PRETRAINED_WITH_NEW_WEIGHTS
+        build = _builder(model) if has_twin or self.is_partitioned else None
+        options = {"device_map": device_map, "fetch": fetch}
+        super().__init__(call, model, policy, checks=[check_index], build=build, dtype=dtype, **options)
+
+    def before_filling(self, step: Callable[[Any], None]) -> None:
+        self.checks = [*self.checks, step]
+
+
+def _builder(model: Any) -> Any:
+    """Repeat the constructor call. Its arguments are only to be had from transformers' frame that made it."""
+    names = {"model_args", "model_kwargs"}
+    ours = (frame for frame in frames() if frame.f_globals is vars(modeling_utils()))
+    frame = next((frame for frame in ours if names <= set(frame.f_code.co_varnames)), None)
+    if frame is None:
+        return None
+    args, kwargs = frame.f_locals["model_args"], frame.f_locals["model_kwargs"]
+    return lambda: type(model)(copy.deepcopy(model.config), *args, **kwargs)
