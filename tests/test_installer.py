@@ -71,7 +71,8 @@ def test_only_skip_and_the_environment_select_patches(monkeypatch):
     assert {name for name, state in loadguard.status().items() if state != "skipped"} == {"to-empty", "meta-record"}
     monkeypatch.setenv("LOADGUARD_SKIP", " To-Empty, ")
     loadguard.install(skip="meta-load")
-    assert {name for name, state in loadguard.status().items() if state == "skipped"} == {"to-empty", "meta-load"}
+    named = {name for name, state in loadguard.status().items() if state == "skipped" and not state.detail}
+    assert named == {"to-empty", "meta-load"}
     monkeypatch.setenv("LOADGUARD_SKIP", "all")
     loadguard.install()
     assert set(loadguard.status().values()) == {"skipped"}

@@ -18,9 +18,12 @@ _holders: list[DefaultDtypeLock] = []  # the last one has the lock, and the othe
 
 
 class DefaultDtypeLock:
-    """While one thread holds it no other does. A holder that fails leaves the default dtype as it found it."""
+    """While one thread holds it no other does. A holder that fails, or `restores`, leaves the dtype as it found it."""
 
     thread: int
+
+    def __init__(self, *, restores: bool = False) -> None:
+        self.restores = restores
 
     def acquire(self) -> None:
         """Call this inside the `try` that releases it: then no interrupt can come between the two."""
@@ -32,7 +35,7 @@ class DefaultDtypeLock:
                 holder = _holders[-1] if _holders else None
                 if holder is None or holder is waiting or holder.thread == threading.get_ident():
                     self.thread, self.dtype = threading.get_ident(), torch.get_default_dtype()
-                    self.released, self.must_restore = threading.Event(), False
+                    self.released = threading.Event()
                     _holders.append(self)
                     return
             before = _wait_of(holder.thread)
@@ -44,8 +47,8 @@ class DefaultDtypeLock:
             if self not in _holders:
                 return
             if later := _holders[_holders.index(self) + 1 :]:
-                later[0].dtype, later[0].must_restore = self.dtype, True  # it has seen our dtype as the default
-            elif has_failed or self.must_restore:
+                later[0].dtype, later[0].restores = self.dtype, True  # it has seen our dtype as the default
+            elif has_failed or self.restores:
                 torch._C._set_default_dtype(self.dtype)
             _holders.remove(self)
             self.released.set()

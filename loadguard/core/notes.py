@@ -22,6 +22,7 @@ class Note:
 
     # Of a real storage. See model/markers.py.
     marker: Any = None
+    name = ""  # in its model, for an error from a layer that the compiler traces alone
     recipe: Any = None  # what the constructor would have put there
 
     doubt = ""  # why an eager build may have another value than the recipe gives

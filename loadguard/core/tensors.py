@@ -49,6 +49,11 @@ def storages_of(tensor: Tensor) -> list[tuple[Tensor, Any]]:
     return [pair for part in parts if isinstance(part, Tensor) for pair in storages_of(part)]
 
 
+def memory_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for two live tensors that are one in all but name. Empty if that cannot be told."""
+    return tuple((id(storage), *layout_of(part)) for part, storage in storages_of(tensor))
+
+
 def layout_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
 

@@ -15,13 +15,10 @@ from torch import Tensor
 
 from loadguard.core.model import markers
 from loadguard.core.model.unfilled import lacks_value
-from loadguard.core.recording.torch_calls import name_of, sets_data, template_of, tensors_in, written
+from loadguard.core.recording.torch_calls import COPIES, name_of, sets_data, template_of, tensors_in, written
 from loadguard.core.tensors import plain_torch, run_eagerly, storages_of, unobserved
 from loadguard.report import Finding, LoadError, load_error_like
 
-_COPIES = frozenset(
-    {"to", "type", "type_as", "clone", "contiguous", "cpu", "cuda", "half", "float", "double", "bfloat16"}
-)
 _LOOKUPS = frozenset({"embedding", "embedding_bag", "index_select", "gather", "__getitem__"})
 _NUMBERS = frozenset({"item", "tolist", "__bool__", "__int__", "__float__", "__index__"})
 
@@ -121,9 +118,9 @@ def _judge(name: str, tensor: Tensor, origin: Tensor, uses: Uses, results: list[
         return
     own = {id(storage) for _, storage in storages_of(tensor)}
     are_views = all(own.intersection(id(storage) for _, storage in storages_of(result)) for result in results)
-    if markers.is_partly_written(origin) and (are_views or name in _LOOKUPS or name in _COPIES):
+    if markers.is_partly_written(origin) and (are_views or name in _LOOKUPS or name in COPIES):
         return  # the rest of it may be padding
-    if not results or not (are_views or name in _COPIES or all(result.is_meta for result in results)):
+    if not results or not (are_views or name in COPIES or all(result.is_meta for result in results)):
         raise LoadError(uses.findings())
     for result in results:
         uses.follow(result, origin)

@@ -14,6 +14,7 @@ from loadguard import gates
 from loadguard.core.model import markers, places
 from loadguard.core.model.slots import PARAMETER, SAVED, Slot, all_modules, children_of, slots
 from loadguard.core.model.unfilled import doubt_about, findings_for
+from loadguard.core.notes import note_of
 from loadguard.core.tensors import plain_torch, run_eagerly, storage_of
 from loadguard.report import LoadError
 
@@ -45,7 +46,7 @@ def _check_while_compiling(module: nn.Module) -> None:
         names = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
         used = [slot for slot in weights if slot.key in names and not markers.is_partly_written(slot.tensor)]
         if unfilled := [slot for slot in used if markers.is_unfilled(slot.tensor)]:
-            raise LoadError(findings_for(unfilled, type(module).__name__))
+            raise LoadError(findings_for((s._replace(name=note_of(s.tensor).name or s.name) for s in unfilled), ""))
 
 
 run_eagerly(check_first_forward)
@@ -71,6 +72,9 @@ def watch(model: nn.Module, unfilled: list[Slot], *, recurse: bool = True) -> No
     if not (unfilled and gates.is_on("first-forward")):
         return
     _has_watched = True
+    for slot in unfilled if recurse else ():
+        if (note := note_of(slot.tensor)).marker is not None:
+            note.name = slot.name
     for owner in {id(slot.module): slot.module for slot in unfilled if is_in_doubt(slot)}.values():
         owners_in_doubt.update((id(part), owner) for part in all_modules(owner))
     around = _around(modules, [slot.module for slot in unfilled])

@@ -43,7 +43,7 @@ class LoaderCall:
         self.files: dict[str, Collection[str] | None] = {}  # with their keys as they were read, once they are
         self.skipped_init: set[type] = set()  # the types of the real tensors whose initialiser was skipped
         self.is_reading = False  # the library is putting tensors into the model, and needs no help from torch's patches
-        self.dtype_lock = DefaultDtypeLock()
+        self.dtype_lock = DefaultDtypeLock(restores=True)  # a loader may have noted another thread's dtype to put back
         self._outer_constructors = constructors_running()
 
     def run(self, loader: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

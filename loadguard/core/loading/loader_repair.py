@@ -127,13 +127,10 @@ def fits(value: Any, tensor: Any) -> bool:
 
 def _twin_of(build: Callable[[], nn.Module], dtype: torch.dtype) -> Callable[[], list[Slot]]:
     def in_dtype() -> list[Slot]:
-        before = torch.get_default_dtype()
+        torch._C._set_default_dtype(dtype)  # as the loader did for the first build
         try:
-            torch._C._set_default_dtype(dtype)  # as the loader did for the first build
             return slots(build_twin(build))
         except (RuntimeError, TypeError, ValueError):  # it cannot be built on meta, so the slots are reported
             return []
-        finally:
-            torch._C._set_default_dtype(before)
 
-    return lambda: DefaultDtypeLock().around(in_dtype)
+    return lambda: DefaultDtypeLock(restores=True).around(in_dtype)

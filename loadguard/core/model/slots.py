@@ -39,7 +39,7 @@ class Slot(NamedTuple):
         if self.kind == ATTRIBUTE:
             tensor = _get(vars(self.module), (self.key, *self.path))
             return tensor if issubclass(type(tensor), Tensor) else None
-        return (self.module._parameters if self.kind == PARAMETER else self.module._buffers).get(self.key)
+        return _entry(self.module._parameters if self.kind == PARAMETER else self.module._buffers, self.key)
 
     def now(self) -> Slot:
         """The same place with the tensor that it holds by now. Unchanged if the place is gone."""
@@ -55,6 +55,10 @@ class Slot(NamedTuple):
             _put(vars(self.module), (self.key, *self.path), tensor)
         else:
             (self.module._parameters if self.kind == PARAMETER else self.module._buffers)[self.key] = tensor
+
+
+def _entry(held: Any, key: str) -> Any:
+    return held[key] if key in held else None  # noqa: SIM401  A scripted module's tables have no `get`.
 
 
 def _entries(holder: Any) -> Any:
@@ -119,14 +123,14 @@ def locate(model: nn.Module, name: str) -> tuple[nn.Module | None, str]:
     *path, key = name.split(".")
     module: Any = model
     for step in path:
-        if (module := module._modules.get(step)) is None:
+        if (module := _entry(module._modules, step)) is None:
             break
     return module, key
 
 
 def parameter_at(model: nn.Module, name: str) -> Tensor | None:
     module, key = locate(model, name)
-    return None if module is None else module._parameters.get(key)
+    return None if module is None else _entry(module._parameters, key)
 
 
 def slots(

@@ -128,8 +128,8 @@ def follow_replaced(unfilled: list[Slot]) -> list[Finding]:
 
 
 def follow_emptied(before: list[Slot]) -> list[Slot]:
-    """Give meta parameters the memory that an earlier `to_empty` gave to another module that holds them."""
-    emptied = {id(slot.tensor): slot for slot in before if slot.kind == PARAMETER and slot.tensor.is_meta}
+    """Give the parameters that were on meta the memory that an earlier `to_empty` gave to another of their holders."""
+    emptied = {id(slot.tensor): slot for slot in before if slot.kind == PARAMETER and slot.tensor is not None}
     shared = [slot for slot in emptied.values() if len(note_of(slot.tensor).places) > 1]
     for slot in shared:
         new, note = slot.current(), writable_note(storage_of(slot.tensor))

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from loadguard.core.model.places import places_of
 from loadguard.core.model.slots import BUFFER, PARAMETER, Slot
 from loadguard.core.model.ties import untied
-from loadguard.core.tensors import like, values_differ
+from loadguard.core.tensors import like, memory_of, values_differ
 from loadguard.report import Finding, LoadError
 
 
@@ -63,7 +63,12 @@ def remembered_ties() -> list[list[Slot]]:
 
 def part_differing(incoming: list[tuple[Slot, Tensor]], model: nn.Module) -> list[Finding]:
     """Give a tensor of its own to each slot whose incoming value would overwrite another name's saved one."""
-    arriving = {(id(slot.module), slot.key): (slot, value) for slot, value in incoming if id(slot.module) in _holders}
+    arriving = {
+        (id(slot.module), slot.key): (slot, value)
+        for slot, value in incoming
+        # The model's own tensor, in a state dict that was updated in part, is no saved value.
+        if id(slot.module) in _holders and memory_of(value) != memory_of(slot.tensor)
+    }
     findings = []
     for group in remembered_ties() if arriving else ():
         due = [arriving[place] for slot in group if (place := (id(slot.module), slot.key)) in arriving]

@@ -21,7 +21,7 @@ from loadguard.core.recording.capture import Call
 from loadguard.core.recording.generators import DrawFrom
 from loadguard.core.recording.recipe import forget, last_step, new_id, record_fill, recorded, stand_in, version_of
 from loadguard.core.recording.replay import state_after
-from loadguard.core.recording.torch_calls import is_random, map_leaves, name_of, sets_data, tensors_in, written
+from loadguard.core.recording.torch_calls import COPIES, is_random, map_leaves, name_of, sets_data, tensors_in, written
 from loadguard.core.recording.value_reads import answer, is_worth_answering, real_if_shared
 from loadguard.core.tensors import is_meta_context, names_meta, plain_torch, storage_of, unobserved
 
@@ -72,6 +72,16 @@ class Recorder(TorchFunctionMode):
     @staticmethod
     def run(func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
         return func(*args, **kwargs)
+
+
+class CastRecorder(TorchFunctionMode):
+    """Records the casts of a model's meta buffers. It answers nothing, so a move off meta fails as without us."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if name_of(func) in COPIES and type(args[0]) is type(result) is Tensor and args[0].is_meta:
+            Call(func, args, kwargs or {}, tensors_in(args), []).record(result)
+        return result
 
 
 def _records(mode: object) -> bool:

@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loadguard.core.keys import saved_key
 from loadguard.core.loading import loader_call
 from loadguard.core.model import markers, untie
+from loadguard.core.model.slots import Slot
 from loadguard.core.model.ties import untied
-from loadguard.core.tensors import plain_torch, storages_of, values_differ
+from loadguard.core.tensors import memory_of, plain_torch, values_differ
 from loadguard.patches.arguments import Args, Function, Kwargs, named
+
+Entry = tuple[Any, str]  # a dict within the state dict, and a key
 
 
 def load(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
@@ -20,42 +24,37 @@ def load(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
         return wrapped(*args, **kwargs)
     repeats = []
     with plain_torch():
-        ties = {_memory_of(group[0].tensor): group for group in groups if not group[0].tensor.is_meta}
-        seen: dict[Any, Tensor] = {}
-        for holder, key in list(_tensors_in(named(wrapped, args, kwargs)["state_dict"])):
-            memory, tensor = _memory_of(holder[key]), holder[key]
-            if memory in seen:  # read into memory of its own, to be compared
-                repeats.append((holder, key, tensor, ties[memory]))
-                holder[key] = torch.empty_like(tensor)
+        ties = {memory_of(group[0].tensor): group for group in groups if not group[0].tensor.is_meta}
+        firsts: dict[Any, Entry] = {}
+        for holder, key in list(_entries(named(wrapped, args, kwargs)["state_dict"])):
+            if (memory := memory_of(holder[key])) in firsts:  # read into memory of its own, to be compared
+                repeats.append((firsts[memory], (holder, key), holder[key], ties[memory]))
+                holder[key] = torch.empty_like(holder[key])
                 markers.mark(holder[key])
             elif memory and memory in ties:
-                seen[memory] = tensor
+                firsts[memory] = holder, key
     try:
         return wrapped(*args, **kwargs)
     finally:
         with plain_torch():
-            for holder, key, tensor, group in repeats:
-                holder[key] = _settled(
-                    tensor, holder[key], [slot for slot in group if f".{key}".endswith(f".{slot.name}")]
-                )
+            for repeat in repeats:
+                _settle(*repeat)
 
 
-def _settled(tied: Tensor, value: Tensor, named_slots: list[Any]) -> Tensor:
-    """What the state dict holds in the end. Where no slot has the key's name, `load_state_dict` parts the tie."""
-    if markers.is_unfilled(value):
-        return tied
+def _settle(first: Entry, repeat: Entry, tied: Tensor, group: list[Slot]) -> None:
+    holder, key = repeat
+    value, holder[key] = holder[key], tied
+    if markers.is_unfilled(value):  # the checkpoint lacks this name
+        return
     if markers.is_unfilled(tied) or not values_differ(tied, value):
-        return tied.copy_(value)
-    for slot in named_slots[:1]:
-        value = untie.part(slot).detach().copy_(value)
-        loader_call.log(slot.module, [untied(slot.name)])
-    return value
+        tied.copy_(value)
+    elif len(named_so := [slot for slot in group if f".{key}".endswith(f".{saved_key(slot.name)}")]) == 1:
+        holder[key] = untie.part(named_so[0]).detach().copy_(value)
+        loader_call.log(named_so[0].module, [untied(key)])
+    else:  # `load_state_dict` knows the names, and parts the tie when it is given these
+        holder[key], first[0][first[1]] = value, tied.clone()
 
 
-def _memory_of(tensor: Tensor) -> tuple[Any, ...]:
-    return tuple((id(storage), part.storage_offset(), part.shape) for part, storage in storages_of(tensor))
-
-
-def _tensors_in(state: Any) -> Iterator[tuple[Any, str]]:
+def _entries(state: Any) -> Iterator[Entry]:
     for key, value in state.items() if isinstance(state, dict) else ():
-        yield from [(state, key)] if isinstance(value, Tensor) else _tensors_in(value)
+        yield from [(state, key)] if isinstance(value, Tensor) else _entries(value)

@@ -49,7 +49,7 @@ def _is_read_by_a_hook(model: nn.Module, key: Any) -> bool:
     for step in key.split(".") if isinstance(key, str) else ():
         if reads_keys_itself(module):
             return True
-        if (module := module._modules.get(step)) is None:
+        if step not in module._modules or (module := module._modules[step]) is None:
             return False
     return True
 

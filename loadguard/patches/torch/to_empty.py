@@ -18,7 +18,7 @@ from loadguard.core.model.ties import follow_emptied
 from loadguard.core.model.unfilled import lacks_value, recipe_of
 from loadguard.core.notes import note_of, writable_note
 from loadguard.core.recording.recipe import Recipe, stand_in
-from loadguard.core.recording.recorder import Recorder, is_recording
+from loadguard.core.recording.recorder import CastRecorder
 from loadguard.core.tensors import META, SMALL_BYTES, is_addressable, like, names_meta, plain_torch, storage_of
 from loadguard.patches.arguments import Args, Function, Kwargs
 from loadguard.report import LoadError, load_error_like
@@ -76,7 +76,7 @@ def _cast(call: Function, model: nn.Module) -> Any:
         # torch gives a parameter new data in place, so an alias keeps the old.
         before = [(slot, slot.tensor.detach()) for slot in slots(model, attributes=False) if lacks_value(slot.tensor)]
         is_recorded = any(old.is_meta and slot.kind != PARAMETER for slot, old in before)
-    with Recorder() if is_recorded and not is_recording() else contextlib.nullcontext():
+    with CastRecorder() if is_recorded else contextlib.nullcontext():
         result = call()
     with plain_torch():
         for slot, old in before:

@@ -292,8 +292,10 @@ def test_a_call_that_only_fails_on_real_tensors_names_its_tensor():
     with torch.device("meta"):
         model = Holder(lambda: torch.ones(3).index_select(0, torch.tensor([5])))
         model.register_buffer("fine", torch.ones(3), persistent=False)
-    with pytest.raises(loadguard.LoadError, match=r"^value: .*out of range"):
-        model.load_state_dict(Holder(lambda: None).state_dict(), assign=True)
+    model.load_state_dict(Holder(lambda: None).state_dict(), assign=True)
+    assert torch.equal(model.fine, torch.ones(3))
+    with pytest.raises(loadguard.LoadError, match=r"^Holder: value: .*out of range"):
+        model.proj(torch.ones(2))
 
 
 def test_a_write_that_was_not_recorded_is_refused():

@@ -152,7 +152,7 @@ def test_a_model_that_was_never_loaded_raises_by_name(to_empty, change):
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="the guard cannot run while older versions compile")
 def test_a_compiled_model_that_was_never_filled_raises():
     torch.compiler.reset()
-    with pytest.raises(RuntimeError, match=r"embed\.weight"):
+    with pytest.raises(RuntimeError, match=r"(embed|head)\.weight"):
         torch.compile(on_meta().to_empty(device="cpu"), backend="eager")(IDS)
 
 
