@@ -248,6 +248,7 @@ PATCHES = (
             _on_transformers(
                 "_load_parameter_into_model", "set_tensor", "model", "param_name", versions=">=4.51,<5", shortcut=True
             ),
+            _on_transformers(_BASE + "get_parameter_or_buffer", "get_tensor", versions=">=4.51,<5", shortcut=True),
             _CONVERT._replace(shortcut=True),
             temporary(_CORE_LOADING, "ThreadPoolExecutor", versions=">=5")._replace(shortcut=True),
         ),

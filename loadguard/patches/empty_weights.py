@@ -50,6 +50,8 @@ def _parameters_on(device: torch.device, is_paused: Callable[[], bool]) -> Itera
     moved: dict[int, tuple[weakref.ref[Any], weakref.ref[Any]]] = {}
 
     def register_on_device(module: nn.Module, name: str, param: Any) -> None:
+        if param is None:
+            return register(module, name, param)
         with unobserved():
             if isinstance(param, nn.Parameter) and param.device != device and not is_paused():
                 old, new = (ref() for ref in moved[id(param)]) if id(param) in moved else (None, None)

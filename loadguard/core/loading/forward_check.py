@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -61,10 +62,10 @@ def watch_registered(module: nn.Module, key: str, tensor: Tensor) -> None:
     places.register(module, key, tensor, check_first_forward if gates.is_on("first-forward") else None)
 
 
-def watch(model: nn.Module, unfilled: list[Slot], *, recurse: bool = True) -> None:
+def watch(model: nn.Module, unfilled: list[Slot], modules: list[nn.Module] | None = None) -> None:
     """Check the modules that hold unfilled slots and those around them, and no other module in `model`."""
     global _has_watched
-    modules = all_modules(model) if recurse else [model]
+    modules = modules or all_modules(model)
     for module in modules:
         if module._forward_pre_hooks:
             unwatch(module)
@@ -72,7 +73,7 @@ def watch(model: nn.Module, unfilled: list[Slot], *, recurse: bool = True) -> No
     if not (unfilled and gates.is_on("first-forward")):
         return
     _has_watched = True
-    for slot in unfilled if recurse else ():
+    for slot in unfilled:
         if (note := note_of(slot.tensor)).marker is not None:
             note.name = slot.name
     for owner in {id(slot.module): slot.module for slot in unfilled if is_in_doubt(slot)}.values():
@@ -108,19 +109,16 @@ def _around(modules: list[nn.Module], inner: list[nn.Module]) -> set[int]:
     return set(found)
 
 
-def keys_of_check(module: nn.Module) -> list[int]:
-    hooks = module.__dict__.get("_forward_pre_hooks") or {}
-    return [key for key, hook in list(hooks.items()) if hook is check_first_forward]
-
-
 def is_watched(module: nn.Module) -> bool:
     hooks = module.__dict__.get("_forward_pre_hooks")
     return bool(hooks) and any(hook is check_first_forward for hook in list(hooks.values()))
 
 
 def unwatch(module: nn.Module) -> None:
-    for key in keys_of_check(module):
-        module._forward_pre_hooks.pop(key, None)
+    hooks = module._forward_pre_hooks
+    for key, hook in list(dict.items(hooks)):
+        if hook is check_first_forward:
+            hooks.pop(key, None)
     if owners_in_doubt:
         owners_in_doubt.pop(id(module), None)
 
@@ -129,15 +127,16 @@ def hooks_without_check(hooks: dict[int, Any]) -> dict[int, Any]:
     return OrderedDict((key, hook) for key, hook in hooks.items() if hook is not check_first_forward)
 
 
-def may_be_unfilled(model: nn.Module) -> bool:
+def may_be_unfilled(model: nn.Module, modules: list[nn.Module] | None = None) -> bool:
     """False for a model that never had a meta or unfilled tensor, at next to no cost."""
     if not gates.is_on("first-forward"):
         return _has_watched or markers.were_placed  # there are no hooks to tell by
-    return _has_watched and any(module._forward_pre_hooks and is_watched(module) for module in all_modules(model))
+    hooked = filter(attrgetter("_forward_pre_hooks"), modules or all_modules(model)) if _has_watched else ()
+    return any(map(is_watched, hooked))
 
 
 def find_copied_markers(held: Iterable[Slot], loaded: Collection[str] = ()) -> None:
     """Find memory that was unfilled when its module was last seen, and has since been cast or gathered."""
     for slot in held if markers.were_placed else ():
         if _AFTER_OTHERS in slot.module._forward_pre_hooks and slot.kind == PARAMETER and slot.name not in loaded:
-            markers.notice_copy(slot.tensor)
+            markers.notice_copy(slot.current())

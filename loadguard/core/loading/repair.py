@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -74,10 +74,14 @@ class Repair:
         fetch: Callable[[Iterable[str]], Mapping[str, Tensor]] | None = None,
         twin: Callable[[], list[Slot]] | None = None,
         recurse: bool = True,
+        modules: list[nn.Module] | None = None,
     ) -> None:
-        """`fetch` reads names from the checkpoint, and `twin` gives the slots of a second build."""
+        """`fetch` reads names from the checkpoint, and `twin` gives the slots of a second build.
+
+        `modules` spares a walk where the caller has made one.
+        """
         self.model, self.policy, self.device, self.device_map = model, policy, device, device_map
-        self.fetch, self.twin, self.recurse = fetch, twin, recurse
+        self.fetch, self.twin, self.recurse, self.modules = fetch, twin, recurse, modules
         call = loader_call.current()
         self.where = loader_call.where(model, call and call.source)
         with plain_torch():
@@ -104,43 +108,45 @@ class Repair:
         """
         with plain_torch():
             findings = [*done, *self.ties.retie()]
-            held, unfilled = self._look(loaded, walks_again)
+            unfilled = self._look(loaded, walks_again)
             if followed := follow_replaced(unfilled):
                 findings += followed
-                held, unfilled = self._look(loaded, walks_again)
+                unfilled = self._look(loaded, walks_again)
         waiting = [slot for slot in unfilled if awaited(slot) or self._is_awaited(slot)]
         excused = {id(slot.tensor) for slot in waiting}
         due = [slot for slot in unfilled if id(slot.tensor) not in excused]
-        if (due or self.in_closures.tensors) and self._has_somewhere_to_go(held):
-            device_of = device_finder(held, self.device_map) if self.device is None else lambda _: self.device
+        if (due or self.in_closures.tensors) and self._has_somewhere_to_go():
+            device_of = device_finder(self._weights(), self.device_map) if self.device is None else lambda _: self.device
             if repairs := self._fill(due, device_of):
                 with plain_torch():
                     findings += repairs + self.ties.retie()
                     due = [slot for slot in map(Slot.now, due) if lacks_value(slot.tensor)]
             due = unfilled_slots(self.model, due)  # a twin may have shown that one is meant for meta
         hidden = [slot for slot in (*self.in_closures.tensors, *self.in_closures.views) if slot.tensor.is_meta]
-        forward_check.watch(self.model, due + waiting + hidden, recurse=self.recurse)
+        left = due + waiting + hidden
+        forward_check.watch(self.model, left, (None if left else self.modules) if self.recurse else [self.model])
         loader_call.log(self.model, findings)
         if refused := list(filter(self.policy.raises, due)):
             raise LoadError(findings_for(refused, self.where))
-        return due + waiting + hidden
+        return left
 
-    def _look(self, loaded: Collection[str], walks_again: bool) -> tuple[list[Slot], list[Slot]]:
-        """All slots as they are now, and the unfilled ones. A healthy load needs no second walk of the model."""
-        held = [slot.holding(tensor) for slot in self.before if (tensor := slot.current()) is not None]
-        forward_check.find_copied_markers(held, loaded)
-        unfilled = unfilled_slots(self.model, held)
-        if walks_again or any(slot.kind in SAVED for slot in unfilled):  # a quantizer may have replaced their modules
-            held = slots(self.model, recurse=self.recurse)
-            unfilled = unfilled_slots(self.model, held)
-        return held, unfilled
+    def _look(self, loaded: Collection[str], walks_again: bool) -> list[Slot]:
+        """The unfilled slots. A healthy load needs no second walk of the model."""
+        forward_check.find_copied_markers(self.before, loaded)
+        lacking = [s.holding(t) for s in self.before if (t := s.current()) is not None and lacks_value(t)]
+        if walks_again or any(slot.kind in SAVED for slot in lacking):  # a quantizer may have replaced their modules
+            lacking = slots(self.model, recurse=self.recurse)
+        return unfilled_slots(self.model, lacking)
+
+    def _weights(self) -> Iterator[Slot]:
+        return (s.holding(t) for s in self.before if s.kind == PARAMETER and (t := s.current()) is not None)
 
     def _is_awaited(self, slot: Slot) -> bool:
         return self.policy.awaits(slot) or place_of(self.device_map, slot.name) == "meta"
 
-    def _has_somewhere_to_go(self, held: list[Slot]) -> bool:
+    def _has_somewhere_to_go(self) -> bool:
         """A model whose weights are all on meta stays there."""
-        on_meta = (slot.tensor.is_meta for slot in held if slot.kind == PARAMETER)
+        on_meta = (slot.tensor.is_meta for slot in self._weights())
         stays = next(on_meta, False) and all(on_meta)
         return self.policy is not LEAVE_EMPTY and (self.policy.is_final or not stays)
 

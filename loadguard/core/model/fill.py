@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -27,9 +27,10 @@ def place_of(device_map: Mapping[str, Any] | None, name: str) -> str:
     return str((device_map or {}).get(name, ""))
 
 
-def device_finder(held: list[Slot], device_map: Mapping[str, Any] | None = None) -> DeviceOf:
+def device_finder(held: Iterable[Slot], device_map: Mapping[str, Any] | None = None) -> DeviceOf:
     """Where a restored tensor belongs: where it is already, where the map says, or with the nearest real weights."""
     nearest: dict[str, torch.device] = {}
+    weights = (other for other in held if other.kind == PARAMETER and not other.tensor.is_meta)
 
     def device_of(slot: Slot) -> torch.device:
         if not slot.tensor.is_meta:
@@ -37,18 +38,14 @@ def device_finder(held: list[Slot], device_map: Mapping[str, Any] | None = None)
         if place := place_of(device_map, slot.name):
             # A bare number is a device of whichever accelerator torch has.
             return CPU if place == "disk" else torch.device(int(place) if place.isdigit() else place)
-        if not nearest:
-            real = [other for other in held if other.kind == PARAMETER and not other.tensor.is_meta]
-            if len(devices := {other.tensor.device for other in real}) < 2:
-                nearest[""], real = next(iter(devices), CPU), []
-            for other in real:
-                path = other.name
-                while path and (path := path.rpartition(".")[0]) not in nearest:
-                    nearest[path] = other.tensor.device
-        path = slot.name
-        while path not in nearest:
-            path = path.rpartition(".")[0]
-        return nearest[path]
+        owner = slot.name.rpartition(".")[0]
+        while owner not in nearest and (other := next(weights, None)):
+            path = other.name
+            while path and (path := path.rpartition(".")[0]) not in nearest:
+                nearest[path] = other.tensor.device
+        while owner and owner not in nearest:
+            owner = owner.rpartition(".")[0]
+        return nearest.get(owner, CPU)
 
     return device_of
 

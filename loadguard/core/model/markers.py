@@ -95,9 +95,9 @@ def is_partly_written(tensor: Tensor) -> bool:
     return any(0 < _left_in(storage) < 3 for _, storage in storages_of(tensor))
 
 
-def notice_copy(tensor: Tensor) -> None:
+def notice_copy(tensor: Tensor | None) -> None:
     """Mark a tensor that has the marker at both ends: it was cast, copied or gathered from unfilled memory."""
-    for part, storage in storages_of(tensor):
+    for part, storage in storages_of(tensor) if tensor is not None else ():
         marker = _marker_for(part, _TINY) if part.dtype in _TINY and note_on(storage).marker is None else None
         if marker and marker.read(storage)[::2] == [marker.bits] * 2:
             mark(part)

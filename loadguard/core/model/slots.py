@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import types
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ _MAX_NESTING = 8
 _TORCH_STATE_COUNT = len(vars(nn.Module()))
 _TORCH_STATE = frozenset(vars(nn.Module())) | {"_hf_hook"}
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
+_is_not_none = functools.partial(operator.is_not, None)
 _OPAQUE = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
@@ -39,7 +41,10 @@ class Slot(NamedTuple):
         if self.kind == ATTRIBUTE:
             tensor = _get(vars(self.module), (self.key, *self.path))
             return tensor if issubclass(type(tensor), Tensor) else None
-        return _entry(self.module._parameters if self.kind == PARAMETER else self.module._buffers, self.key)
+        try:
+            return (self.module._parameters if self.kind == PARAMETER else self.module._buffers)[self.key]
+        except (KeyError, RuntimeError):  # the second from a scripted module
+            return None
 
     def now(self) -> Slot:
         """The same place with the tensor that it holds by now. Unchanged if the place is gone."""
@@ -114,7 +119,7 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
         children = module.__dict__.get("_modules")
         if children and id(module) not in parents:
             parents.add(id(module))
-            found += [child for child in list(children.values()) if child is not None]
+            found += filter(_is_not_none, children.values())
     return found
 
 
@@ -153,10 +158,12 @@ def slots(
                 found.append(new(Slot, (prefix + key, tensor, kind, module, key, ())))
         if not attributes:
             continue
-        # Module.__init__ sets its own attributes first, and `_modules` last. Another thread may be adding more.
-        own = list(islice(module.__dict__.items(), _TORCH_STATE_COUNT - 1, None))
-        for key, value in own if own and own[0][0] == "_modules" else list(vars(module).items()):
-            if key in _TORCH_STATE or type(value) in _SCALARS or id(value) in tensorless:
+        own = module.__dict__
+        keys = list(own)  # another thread's forward may be changing them
+        # Module.__init__ sets its own attributes first, and `_modules` last.
+        is_in_order = len(keys) >= _TORCH_STATE_COUNT and keys[_TORCH_STATE_COUNT - 1] == "_modules"
+        for key in keys[_TORCH_STATE_COUNT:] if is_in_order else keys:
+            if type(value := own.get(key)) in _SCALARS or key in _TORCH_STATE or id(value) in tensorless:
                 continue
             if type(value) is tuple and _SCALARS.issuperset(map(type, value)):
                 continue
@@ -169,7 +176,7 @@ def slots(
                 name = prefix + key + "".join(f"[{step!r}]" for step in path)
                 found.append(Slot(name, tensor, ATTRIBUTE, module, key, path))
         if holders is not None and (module._forward_hooks or module._forward_pre_hooks):
-            for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+            for hook in (*dict.values(module._forward_pre_hooks), *dict.values(module._forward_hooks)):
                 if id(hook) not in holders:
                     holders[id(hook)] = f"a hook of {prefix[:-1] or 'the model'}", hook
     return found

@@ -102,7 +102,9 @@ def record_fill(storage: Any, tensor: Tensor, func: Any, args: tuple[Any, ...], 
         note.token = new_id()
     rest, kwargs = (args[1:], kwargs) if args else (None, {**kwargs, "tensor": None})
     note.step = (new_id(), torch.get_default_dtype(), func, rest, kwargs, tensor.dtype, tensor.shape)
-    note.version, note.doubt = max(note.version, version_of(tensor)), ""
+    if (version := version_of(tensor)) > note.version:
+        note.version = version
+    note.doubt = ""
     return note
 
 

@@ -40,6 +40,7 @@ _INSPECTIONS = frozenset(
 _MAKES_PLACEHOLDERS = frozenset(
     {"torch._meta_registrations", "torch._refs", "torch._prims", "torch._decomp.decompositions", "torch._utils"}
 )
+_PLAIN_VALUES = frozenset({int, float, str, type(None)})  # which `isinstance` is slow to tell from a tensor
 _MAX_REDRAWN_BYTES = 64 << 20  # to put a real draw in its place, those on meta before it have to be drawn
 _SKIPS_FILL_KERNELS = gates.takes_shortcuts("torch")
 _handlers: dict[Any, Callable[..., Any] | None] = {}
@@ -48,17 +49,20 @@ _is_compiling = torch.compiler.is_compiling
 
 def observe(mode: Any, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
     """The `__torch_function__` of a recorder or a meta context: run one call, and record it if it concerns meta."""
-    if _is_compiling() or not mode.switch.on:
-        return mode.run(func, types, args, kwargs or {})
-    handler = _handlers[func] if func in _handlers else _handlers.setdefault(func, _handler_for(func))
+    handler = _handlers.get(func, _handler_for)
     if handler is None:
         return func(*args, **kwargs) if kwargs else func(*args)
-    caller, kwargs = sys._getframe(1), kwargs or {}
+    kwargs = kwargs or {}
+    if _is_compiling() or not mode.switch.on:
+        return mode.run(func, types, args, kwargs)
+    if handler is _handler_for and (handler := _handlers.setdefault(func, _handler_for(func))) is None:
+        return func(*args, **kwargs)
+    caller = sys._getframe(1)
     if caller.f_globals.get("__name__") in _MAKES_PLACEHOLDERS:
         return mode.run(func, types, args, kwargs)
-    is_intended = names_meta(kwargs.get("device")) and meta_aware.asks_for_meta(caller)
-    result = handler(mode.run, func, args, kwargs)
-    if is_intended and isinstance(result, Tensor):
+    if kwargs.get("device") is None or not (names_meta(kwargs["device"]) and meta_aware.asks_for_meta(caller)):
+        return handler(mode.run, func, args, kwargs)
+    if isinstance(result := handler(mode.run, func, args, kwargs), Tensor):
         writable_note(storage_of(result)).is_intended = True
     return result
 
@@ -132,7 +136,8 @@ def _uniform(run: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if not tensors_in((args, kwargs)):
             raise
         tensor = run(func, (), *map_leaves(_size, (args, kwargs)))
-    if tensor.is_meta and (storage := storage_of(tensor)) is not None:
+    if type(tensor) is Tensor and tensor.is_meta:
+        storage = tensor.untyped_storage()
         if func is torch.empty:
             note = writable_note(storage)
             note.token = new_id()
@@ -152,31 +157,29 @@ def _size(leaf: Any) -> Any:
 def _fill(run: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Record a fill and skip its meta kernel, which is most of the time that a meta build takes."""
     tensor = args[0] if args else kwargs.get("tensor")
-    if not (isinstance(tensor, Tensor) and tensor.is_meta and _is_whole_fill(tensor, args, kwargs)):
+    if not (isinstance(tensor, Tensor) and tensor.is_meta and _record_fill(func, tensor, args, kwargs)):
         return _general(run, func, args, kwargs)
     if not _SKIPS_FILL_KERNELS:
         with unobserved():
             func(*args, **kwargs)
-    _record_fill(func, tensor, args, kwargs)
+        note_of(tensor).version = version_of(tensor)
     return tensor
 
 
-def _is_whole_fill(tensor: Tensor, args: Args, kwargs: Kwargs) -> bool:
+def _record_fill(func: Any, tensor: Tensor, args: Args, kwargs: Kwargs) -> bool:
+    """Record a call that overwrites all of a storage. False if it is another kind of call."""
     storage = storage_of(tensor)
     if storage is None or note_on(storage).shared is not None:
         return False
     if not tensor.is_contiguous() or tensor.is_conj() or not 0 < tensor.nbytes == storage.nbytes():
         return False
-    for value in (*args, *kwargs.values()):  # noqa: SIM110  A generator is slower, and every weight comes by here.
-        if value is not tensor and isinstance(value, Tensor):
+    for value in (*args, *kwargs.values()):
+        if type(value) not in _PLAIN_VALUES and value is not tensor and isinstance(value, Tensor):
             return False
-    return True
-
-
-def _record_fill(func: Any, tensor: Tensor, args: Args, kwargs: Kwargs) -> None:
-    note = record_fill(tensor.untyped_storage(), tensor, func, args, kwargs)
+    note = record_fill(storage, tensor, func, args, kwargs)
     if seeds.may_be_seeded(kwargs) and (step := last_step(note)):
         seeds.follow(step)
+    return True
 
 
 def _is_meta(run: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -188,9 +191,7 @@ def _is_meta(run: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
         # The module's names may be replaced by a library's stand-ins just now.
         initialiser = FunctionType(caller.f_code, caller.f_globals)
         named = {name: caller.f_locals[name] for name in inspect.getargs(caller.f_code).args}
-        if _is_whole_fill(tensor, (), named):
-            _record_fill(initialiser, tensor, (), named)
-        else:
+        if not _record_fill(initialiser, tensor, (), named):
             Call(initialiser, (), named, [tensor], [tensor]).record(None)
     elif not str(caller.f_globals.get("__name__")).startswith(("torch.", "loadguard.")):
         note = note_of(tensor)

@@ -13,7 +13,7 @@ from torch import nn
 from loadguard.catalogue import behaviours
 from loadguard.core import per_thread
 from loadguard.core.loading import loader_call
-from loadguard.core.model.slots import all_modules, locate, slots
+from loadguard.core.model.slots import all_modules, locate, parameter_at, slots
 from loadguard.gates import holds
 from loadguard.patches.arguments import Args, Function, Kwargs, named
 from loadguard.patches.shortcuts.torch_load import assign_one, load_all, only_assigns
@@ -61,6 +61,12 @@ def set_tensor(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
         if is_plain and assign_one(module, key, args[2]):
             return None
     return wrapped(*args, **kwargs)
+
+
+def get_tensor(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    """transformers asks for each weight twice, and torch checks every step of its path three times."""
+    weight = parameter_at(model, args[0]) if args and _is_reading() else None
+    return weight if type(weight) is nn.Parameter else wrapped(*args, **kwargs)
 
 
 def set_tensors(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:

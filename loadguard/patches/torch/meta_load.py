@@ -31,7 +31,7 @@ def load(wrapped: Function, model: nn.Module, state: Mapping[str, Any], /, *args
         return wrapped(state, *args, **kwargs)
     strict, assign = options.values()
     modules = all_modules(model)
-    if not (_has_meta(modules) or forward_check.may_be_unfilled(model) or untie.is_remembered(modules)):
+    if not (_has_meta(modules) or forward_check.may_be_unfilled(model, modules) or untie.is_remembered(modules)):
         # Copying into tensors keeps what they share.
         ties = Ties(slots(model, attributes=False)) if assign and _has_ties(modules) else None
         result = wrapped(state, *args, **kwargs)
@@ -39,7 +39,7 @@ def load(wrapped: Function, model: nn.Module, state: Mapping[str, Any], /, *args
             with plain_torch():
                 loader_call.log(model, ties.retie())
         return result
-    repair = Repair(model, LOAD_STATE_DICT)
+    repair = Repair(model, LOAD_STATE_DICT, modules=modules)
     with plain_torch():
         state, parted, marked = _prepare(repair, modules, state, strict, assign)
     try:
