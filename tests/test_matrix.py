@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from loadguard.catalogue import LIBRARIES, PATCHES, library_of, within
+from loadguard.catalogue import LIBRARIES, PATCHES, Gate, behaviours, library_of, within
 
 TOX = configparser.ConfigParser(interpolation=None)
 TOX.read(Path(__file__).parents[1] / "tox.ini")
@@ -22,6 +22,7 @@ def pins(library):
 
 
 def gates():
+    yield from (gate for gate in vars(behaviours).values() if isinstance(gate, Gate))
     for patch in PATCHES.values():
         yield from patch.affected.items()
         yield from (patch.only_with or {}).items()

@@ -21,3 +21,5 @@ def test_the_fault_shows_where_its_gate_says_and_the_patch_repairs_it(patch, wor
         pytest.skip(verdict.detail)
     assert not verdict.problem, patched.traceback or unpatched.traceback
     assert verdict.result == ("repaired" if verdict.expected else "not affected")
+    alone = worker.attempt(f"loadguard.reproductions.{patch.stem}", patch.id, patched=True, alone=True)
+    assert alone.outcome == "passed" or not verdict.expected, f"with only={patch.id!r}: {alone.traceback}"

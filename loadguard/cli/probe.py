@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 HELP = "reproduce each fault on the installed versions, without and with its patch"
 DESCRIPTION = """Run a small offline reproduction of each fault, without and with its patch, and print broken, repaired,
-not affected or could not run. Exits with 1 if a fault is left, or if the catalogue is wrong about these versions."""
+not affected or could not run. Exits with 1 if a fault is left, if any patch has failed, or if the catalogue is wrong
+about these versions."""
 
 TIMEOUT_SECONDS = 120.0
 DETAIL_WIDTH = 100
@@ -73,7 +74,7 @@ def installed_versions() -> dict[str, str]:
 
 
 def attempts(patch: Patch, worker: Worker) -> tuple[Attempt, Attempt]:
-    """The reproduction without its patch and with it. The other patches stay on, so the difference is this one's."""
+    """The reproduction without its patch and with it. Those that do not build on it stay on."""
     reproduction = f"loadguard.reproductions.{patch.stem}"
     patched = worker.attempt(reproduction, patch.id, patched=True)
     if patched.outcome == "could not run":
@@ -89,14 +90,13 @@ def judge(patch: Patch, versions: dict[str, str], unpatched: Attempt, patched: A
         cause = "the fault is left" if unpatched.outcome == "failed" else "it fails only with the patch"
         state = f" (patch {patched.status})" if patched.status else ""
         return Verdict(patch.id, "broken", expected, patched.detail, f"{cause}{state}: {patched.detail}")
+    is_broken = patched.status.startswith(("failed", "displaced"))
+    problem = f"patch {patched.status}" if is_broken else next((f"patch {other}" for other in patched.others), "")
     for attempt in (patched, unpatched):
         if attempt.outcome == "could not run":
-            return Verdict(patch.id, "could not run", expected, attempt.detail)
+            return Verdict(patch.id, "could not run", expected, attempt.detail, problem)
     seen = unpatched.outcome == "failed"
-    problem = ""
-    if patched.status.startswith(("failed", "displaced")):
-        problem = f"patch {patched.status}"
-    elif seen != expected:
+    if not problem and seen != expected:
         problem = f"the gate says that these versions {'have' if expected else 'lack'} the fault, and it "
         problem += f"showed: {unpatched.detail}" if seen else "did not show"
     return Verdict(patch.id, "repaired" if seen else "not affected", expected, unpatched.detail, problem)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import importlib.util
 import multiprocessing
 import os
 import tempfile
@@ -14,12 +16,15 @@ import loadguard
 from loadguard.cli.output import summary_of
 from loadguard.reproductions import CannotRun
 
+_SECONDS_TO_EXIT = 10
+
 
 class Attempt(NamedTuple):
     outcome: str  # passed, failed or could not run
     detail: str = ""
     traceback: str = ""
     status: str = ""  # of the patch, afterwards
+    others: tuple[str, ...] = ()  # the patches that have failed or were displaced, each with the cause
 
 
 class Worker:
@@ -35,15 +40,19 @@ class Worker:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if self.process is not None:
+            self.connection.close()  # a worker that is killed leaks its semaphores, and Python warns of that
+            self.process.join(_SECONDS_TO_EXIT)
         self._stop()
         self.scratch.cleanup()
 
-    def attempt(self, reproduction: str, patch_id: str, *, patched: bool) -> Attempt:
-        """Run the module named `reproduction` with every patch on, or with all but `patch_id`."""
+    def attempt(self, reproduction: str, patch_id: str, *, patched: bool, alone: bool = False) -> Attempt:
+        """Run the module named `reproduction` with every patch on, with all but `patch_id`, or with that `alone`."""
         if self.process is None:
             self._start()
         try:
-            self.connection.send((reproduction, patch_id, patched, Path(tempfile.mkdtemp(dir=self.scratch.name))))
+            selection = {"only": patch_id} if alone else {"skip": () if patched else patch_id}
+            self.connection.send((reproduction, patch_id, selection, Path(tempfile.mkdtemp(dir=self.scratch.name))))
             if self.connection.poll(self.timeout):
                 result: Attempt = self.connection.recv()
                 return result
@@ -74,16 +83,29 @@ def _serve(connection: Any, scratch: str) -> None:
     silence = os.open(os.devnull, os.O_WRONLY)
     os.dup2(silence, 1)
     os.dup2(silence, 2)
-    while True:
-        connection.send(_attempt(*connection.recv()))
+    with contextlib.suppress(EOFError):
+        # As in a user's program: install first, and let a library be the one to import torch.
+        loadguard.install()
+        for name in filter(importlib.util.find_spec, ("transformers", "diffusers")):
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
+        at_import = _broken_patches()
+        while True:
+            attempt = _attempt(*connection.recv())
+            connection.send(attempt._replace(others=(*at_import, *_broken_patches())))
 
 
-def _attempt(reproduction: str, patch_id: str, patched: bool, folder: Path) -> Attempt:
+def _broken_patches() -> list[str]:
+    states = loadguard.status().items()
+    return [f"{name} {state}: {state.detail}" for name, state in states if state in ("failed", "displaced")]
+
+
+def _attempt(reproduction: str, patch_id: str, selection: dict[str, Any], folder: Path) -> Attempt:
     try:
         from loadguard.cli.uninitialised import visible_uninitialised_memory
 
         loadguard.uninstall()
-        loadguard.install(skip=() if patched else patch_id)
+        loadguard.install(**selection)
         with visible_uninitialised_memory():
             importlib.import_module(reproduction).reproduce(folder)
         result = Attempt("passed")

@@ -45,11 +45,11 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _nested(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
+    if issubclass(type(value), Tensor):
         yield name, value
-    elif isinstance(value, (list, tuple, dict, SimpleNamespace)):
+    elif issubclass(type(value), (list, tuple, dict, SimpleNamespace)):
         entries = vars(value) if isinstance(value, SimpleNamespace) else value
-        for key, item in entries.items() if isinstance(entries, dict) else enumerate(entries):
+        for key, item in dict.items(entries) if isinstance(entries, dict) else enumerate(entries):
             yield from _nested(f"{name}[{key!r}]", item)
 
 

@@ -30,6 +30,23 @@ def test_verdicts(patch, version, without, with_patch, status, result, problem):
     assert verdict.problem.startswith(problem) and bool(verdict.problem) == bool(problem)
 
 
+@pytest.mark.parametrize("outcome", ["passed", "could not run"])
+def test_any_failed_patch_fails_the_probe(outcome):
+    patched = Attempt(outcome, status="active", others=("load-threads failed: no such function",))
+    verdict = probe.judge(PATCH, {"transformers": "5.0"}, Attempt("failed"), patched)
+    assert verdict.problem == "patch load-threads failed: no such function"
+
+
+def test_the_worker_reports_a_patch_that_broke_and_exits_by_itself(tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    (tmp_path / "displaces.py").write_text("import torch\ndef reproduce(folder): torch.nn.Module.to_empty = None")
+    monkeypatch.syspath_prepend(tmp_path)
+    with Worker(timeout=probe.TIMEOUT_SECONDS) as worker:
+        assert worker.attempt("displaces", "meta-load", patched=True).others[0].startswith("to-empty displaced")
+        process = worker.process
+    assert process.exitcode == 0
+
+
 REPRODUCTIONS = {
     "dies": "os._exit(3)",
     "hangs": "time.sleep(600)",

@@ -11,7 +11,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -68,6 +67,8 @@ def pytest_pyfunc_call(pyfuncitem):
     ]
     if failures:
         pytest.fail("\n\n".join(failures), pytrace=False)
+    if "Fatal Python error" in launch.stdout:
+        pytest.fail(f"a rank crashed:\n{launch.stdout[launch.stdout.index('Fatal Python error') :][:4000]}", pytrace=False)
     for rank, lines in enumerate(reports):
         outcome, detail = next((line[1:] for line in lines if line[0] == pyfuncitem.nodeid), (None, None))
         if outcome is None:
@@ -79,16 +80,6 @@ def pytest_pyfunc_call(pyfuncitem):
 
 @functools.cache
 def _launch(session):
-    reports, launch = _launch_once(session)
-    # A rank has been seen to die of a signal amid gloo's collectives. A crash that repeats still fails the tests.
-    if "Fatal Python error" in launch.stdout:
-        stack = launch.stdout[launch.stdout.index("Fatal Python error") :][:4000]
-        warnings.warn(f"a rank crashed, so the ranks were started again:\n{stack}", stacklevel=1)
-        return _launch_once(session)
-    return reports, launch
-
-
-def _launch_once(session):
     tests = [item.nodeid for item in session.items if item.path.parent == Path(__file__).parent]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={RANKS}"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -144,11 +144,12 @@ def test_any_keys_with_any_options_load_exactly(
         if memory != "disk modules":
             require_same(model, expected)
             return
+        eager = tiny.tensors_of(expected)
         for name, module in model.named_modules():
             if getattr(getattr(module, "_hf_hook", None), "offload", False):
                 module._hf_hook.pre_forward(module)
             for key, tensor in (*module.named_parameters(name, False), *module.named_buffers(name, False)):
-                assert torch.equal(tensor, expected.state_dict().get(key, tensor)), key
+                assert torch.equal(tensor, eager[key]), key
 
 
 @BOTH_LOADERS
