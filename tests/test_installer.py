@@ -280,7 +280,9 @@ def test_every_order_of_imports_around_install_gives_the_same_patches(request):
 
     def orders_from(first):
         ordered = json.dumps([first, *(step for step in steps if step != first)])
-        done = subprocess.run([sys.executable, "-c", IMPORT_ORDERS, ordered], capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            [sys.executable, "-c", IMPORT_ORDERS, ordered], capture_output=True, text=True, check=False
+        )
         assert "Traceback" not in done.stderr, done.stderr
         return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("[[")]
 

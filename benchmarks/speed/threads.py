@@ -12,8 +12,8 @@ import torch
 import transformers
 
 import loadguard
-from loadguard.reproductions.tiny import components
 from loadguard.reproductions import tiny
+from loadguard.reproductions.tiny import components
 
 
 def load(job):

@@ -12,6 +12,7 @@ LIBRARIES = (
 )
 
 _MODULE = "torch.nn.modules.module"
+_COMPILER = "torch._dynamo.convert_frame"
 _TRANSFORMERS = "transformers.modeling_utils"
 _CORE_LOADING = "transformers.core_model_loading"
 _INITIALIZATION = "transformers.initialization"
@@ -140,6 +141,7 @@ PATCHES = (
             *_REGISTRATION,
             Target(_MODULE, "Module.__reduce_ex__", "torch.first_forward:reduce_ex", added=True),
             Target("torch.jit._recursive", "create_script_module", "torch.first_forward:script", ("nn_module",)),
+            Target(_COMPILER, "_compile", "torch.first_forward:compile_frame", optional=True, after=_COMPILER),
         ),
     ),
     Patch(

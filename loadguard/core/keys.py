@@ -85,10 +85,9 @@ def route(
         return renamed
     if wrapped := [key for key in keys if not WRAPPERS.isdisjoint(key.split("."))]:
         foreign = WRAPPERS.difference(*(name.split(".") for name in names))
-        for bare, key in _unique(wrapped, lambda key: _without(key, foreign)).items():
-            if bare not in renamed:
-                renamed[key] = rename(bare)
-        unwrapped = {key: _without(key, foreign) for key in wrapped}
+        unique = _unique(wrapped, lambda key: _without(key, foreign))
+        unwrapped = {key: bare for bare, key in unique.items() if bare not in renamed}
+        renamed.update({key: rename(bare) for key, bare in unwrapped.items()})
     else:
         unwrapped = {}
     # Whether this is a checkpoint of the base model, of a head or of the same class is one choice for all keys.
@@ -105,8 +104,14 @@ def route(
             target = shift(own)
         if target is not None and target in names:
             routes[key] = target
+    # A tensor's own key comes before a wrapped one, and that before a renamed one. A library may fuse several of those.
+    distance = {key: (shift(key) != name) + (shift(unwrapped.get(key, key)) != name) for key, name in routes.items()}
+    nearest = {routes[key]: distance[key] for key in sorted(routes, key=distance.__getitem__, reverse=True)}
+    outranked = {key for key, name in routes.items() if distance[key] > nearest[name]}
+    routes = {key: name for key, name in routes.items() if key not in outranked}
     taken = set(routes.values())
     strays = {key: name for key, name in renamed.items() if key not in routes and shift(name) is not None}
+    strays = {key: name for key, name in strays.items() if key not in outranked}
     vacant = [name for name in names if name not in taken]
     if strays and vacant:
         pairs = rematch(strays.values(), vacant, taken, levels())

@@ -68,7 +68,9 @@ def pytest_pyfunc_call(pyfuncitem):
     if failures:
         pytest.fail("\n\n".join(failures), pytrace=False)
     if "Fatal Python error" in launch.stdout:
-        pytest.fail(f"a rank crashed:\n{launch.stdout[launch.stdout.index('Fatal Python error') :][:4000]}", pytrace=False)
+        pytest.fail(
+            f"a rank crashed:\n{launch.stdout[launch.stdout.index('Fatal Python error') :][:4000]}", pytrace=False
+        )
     for rank, lines in enumerate(reports):
         outcome, detail = next((line[1:] for line in lines if line[0] == pyfuncitem.nodeid), (None, None))
         if outcome is None:

@@ -232,3 +232,31 @@ def test_the_example_trains_the_model_that_it_saved(folder):
     require_same(model, eager)
     ids = torch.arange(16).view(2, 8)
     assert example["train_step"](model, ids) == eager(input_ids=ids, labels=ids).loss.item()
+
+
+def emptied_first(kind):
+    return shard(models.on_meta(kind).to_empty(device="cpu"))
+
+
+@each_model
+def test_a_forgotten_load_is_caught_when_to_empty_came_first(kind):
+    with pytest.raises(loadguard.LoadError, match="never loaded"):
+        step(emptied_first(kind))
+
+
+@pytest.mark.parametrize("start", [sharded, emptied_first])
+@each_load
+def test_a_tie_that_was_saved_with_two_values_keeps_both_and_trains_both(start, load, folder):
+    model, eager = start("llama"), models.eager("llama")
+    eager.lm_head.weight = torch.nn.Parameter(eager.lm_head.weight.detach() * 2)
+    load(model, eager, folder)
+    require_same_step(model, eager)
+
+
+def test_a_sharded_tower_that_nothing_calls_need_not_be_loaded():
+    with torch.device("meta"):
+        model = models.build("custom")
+        model.spare = torch.nn.Linear(4, 4)
+    eager = models.eager("custom")
+    load_full(shard(model).to_empty(device="cpu"), eager, without=["spare"])
+    assert torch.equal(models.loss_of(model, dist.get_rank()), models.loss_of(eager, dist.get_rank()))

@@ -108,3 +108,28 @@ def test_an_unrelated_error_is_not_blamed_on_a_file_that_was_not_read(tmp_path):
     with pytest.raises((RuntimeError, ValueError)) as caught:
         type(eager).from_pretrained(tmp_path, projection_dim=3)
     assert "git-LFS" not in str(caught.value)
+
+
+def test_an_index_that_names_a_tied_head_does_not_stop_a_new_head(tmp_path):
+    config = transformers.LlamaConfig(vocab_size=32, tie_word_embeddings=True, **tiny.SMALL)
+    eager = tiny.trained(transformers.LlamaForCausalLM(config))
+    save(
+        {key: value for key, value in eager.state_dict().items() if key != "lm_head.weight"}, tmp_path, config, shards=2
+    )
+    file = tmp_path / "model.safetensors.index.json"
+    index = json.loads(file.read_text())
+    index["weight_map"]["lm_head.weight"] = index["weight_map"]["model.embed_tokens.weight"]
+    file.write_text(json.dumps(index))
+    (tmp_path / "model.safetensors.index.fp16.json").symlink_to("not-downloaded")
+    tiny.require_same(transformers.LlamaForSequenceClassification.from_pretrained(tmp_path).model, eager.model)
+
+
+def test_a_damaged_file_in_the_working_directory_is_not_blamed(tmp_path, monkeypatch):
+    eager = tiny.clip()
+    eager.config.save_pretrained(tmp_path / "model")
+    for name in ("model.safetensors", "pytorch_model.bin", "diffusion_pytorch_model.safetensors"):
+        (tmp_path / name).write_bytes(POINTER)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(OSError) as caught:
+        pytest.importorskip("diffusers").AutoencoderKL.from_pretrained(str(tmp_path / "model"))
+    assert "git-LFS" not in str(caught.value)

@@ -66,7 +66,7 @@ def load(request, tmp_path):
 def process_state():
     base = vars(transformers.PreTrainedModel)
     return (
-        *(torch.get_default_dtype(), torch.empty(0).device, torch.linspace, threading.Thread.start),
+        *(torch.get_default_dtype(), torch.empty(0).device, torch.linspace, torch.set_default_dtype),
         *(nn.Module.register_parameter, base["tie_weights"], base["init_weights"], dict(vars(nn.init))),
         getattr(transformers.modeling_utils, "_init_weights", None),
     )
@@ -144,12 +144,15 @@ def test_a_download_does_not_wait_for_someone_elses_build(load, tmp_path, monkey
         assert during_a_load(load, start_another)
 
 
-def test_a_constructor_can_wait_for_a_load_in_a_thread_of_its_own(load):
+@pytest.mark.parametrize("was_there_before", [False, True])
+def test_a_constructor_can_wait_for_a_load_in_another_thread(load, was_there_before):
     def load_in_a_thread():
-        with ThreadPoolExecutor(1) as pool:
-            assert pool.submit(load, torch.bfloat16).result(TIMEOUT).proj.weight.dtype == torch.bfloat16
+        assert pool.submit(load, torch.bfloat16).result(TIMEOUT).proj.weight.dtype == torch.bfloat16
 
-    assert load(building=load_in_a_thread).proj.weight.dtype == torch.float16
+    with ThreadPoolExecutor(1) as pool:
+        if was_there_before:
+            pool.submit(int).result()
+        assert load(building=load_in_a_thread).proj.weight.dtype == torch.float16
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")

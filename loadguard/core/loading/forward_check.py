@@ -25,6 +25,7 @@ _COMPILER_PASSES_MODULES = bool(torch.__version__ >= "2.13")
 checks: list[Callable[[nn.Module], None]] = []  # the patch's: it needs a repair, which needs this module
 owners_in_doubt: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # by the ids of parts
 checked: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # models that have had a forward
+watched: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # by id, as are the next two
 _has_watched = False
 
 
@@ -70,9 +71,10 @@ def watch(model: nn.Module, unfilled: list[Slot], modules: list[nn.Module] | Non
         if module._forward_pre_hooks:
             unwatch(module)
     checked.pop(id(model), None)
+    watched.pop(id(model), None)
     if not (unfilled and gates.is_on("first-forward")):
         return
-    _has_watched = True
+    _has_watched, watched[id(model)] = True, model
     for slot in unfilled:
         if (note := note_of(slot.tensor)).marker is not None:
             note.name = slot.name

@@ -116,7 +116,9 @@ class Repair:
         excused = {id(slot.tensor) for slot in waiting}
         due = [slot for slot in unfilled if id(slot.tensor) not in excused]
         if (due or self.in_closures.tensors) and self._has_somewhere_to_go():
-            device_of = device_finder(self._weights(), self.device_map) if self.device is None else lambda _: self.device
+            device_of = (
+                device_finder(self._weights(), self.device_map) if self.device is None else lambda _: self.device
+            )
             if repairs := self._fill(due, device_of):
                 with plain_torch():
                     findings += repairs + self.ties.retie()

@@ -20,7 +20,9 @@ _IN_PLACE_OPERATORS = frozenset(
 _VALUES_UNTOUCHED = frozenset({"requires_grad_", "detach_", "share_memory_", "set_"})
 # These write to their running statistics when the flag is on, and neither their names nor their schemas say so.
 _UPDATES_STATISTICS: dict[Any, str] = {functional.batch_norm: "training", functional.instance_norm: "use_input_stats"}
-COPIES = frozenset({"to", "type", "type_as", "clone", "contiguous", "cpu", "cuda", "half", "float", "double", "bfloat16"})
+COPIES = frozenset(
+    {"to", "type", "type_as", "clone", "contiguous", "cpu", "cuda", "half", "float", "double", "bfloat16"}
+)
 _CONSTANT_INITIALISERS = frozenset({"constant_", "ones_", "zeros_", "eye_", "dirac_"})
 # Methods that take only a shape, dtype or device from this argument, besides the `*_like` and `new_*` families.
 _TEMPLATE_POSITIONS = {"to": 1, "type_as": 1, "view_as": 1, "expand_as": 1, "reshape_as": 1, "new": 0}

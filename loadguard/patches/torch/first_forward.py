@@ -89,7 +89,7 @@ def _follow(module: nn.Module, root: nn.Module, unfilled: list[Slot], **then: bo
 
     def end(*_: Any) -> None:
         uses.close()
-        if then.get("checks_again"):
+        if then.get("checks_again") or sys.exc_info()[0] is not None:
             forward_check.checked.pop(id(root), None)
         if then.pop("was_whole", False) and sys.exc_info()[0] is None:
             forward_check.watch(root, [])
@@ -123,6 +123,17 @@ def reduce_ex(self: nn.Module, protocol: int) -> Any:
         return reduced
     hooks = forward_check.hooks_without_check(state["_forward_pre_hooks"])
     return *reduced[:2], {**state, "_forward_pre_hooks": hooks}, *reduced[3:]
+
+
+def compile_frame(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
+    """Take the hooks off models that were filled in place. The compiler would specialise on each module with one."""
+    for model in list(forward_check.watched.values()):
+        with plain_torch():
+            held = slots(model)
+            forward_check.find_copied_markers(held)
+            if not unfilled_slots(model, held):
+                forward_check.watch(model, [])
+    return wrapped(*args, **kwargs)
 
 
 def script(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:

@@ -1,11 +1,15 @@
 """diffusers models and a whole Stable Diffusion pipeline."""
 
+import inspect
+import json
 import shutil
+import sys
 import tempfile
+import types
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import loadguard
@@ -22,6 +26,7 @@ from safetensors.torch import load_file  # noqa: E402
 
 from loadguard.reproductions import tiny  # noqa: E402
 from loadguard.reproductions.tiny import components, require_same, trained, write  # noqa: E402
+from tests.strategies import KEY_EXAMPLES, names, trees, wrapper_prefixes  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("guarded")
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -103,34 +108,66 @@ def test_audit_names_the_component(saved):
     assert str(loadguard.audit(pipeline)).startswith("vae: decoder.conv_out.weight, decoder.conv_out.bias: on the meta")
 
 
-@settings(max_examples=settings().max_examples // 3)
+def with_extras(model_class, names):
+    """A subclass with a generated tree of weights, under a name that a pipeline can import."""
+
+    def __init__(self, *args, **kwargs):
+        model_class.__init__(self, *args, **kwargs)
+        for name in names:
+            *path, leaf = name.split(".")
+            owner = self
+            for step in path:
+                owner = owner._modules.setdefault(step, nn.Module())
+            owner.register_parameter(leaf, nn.Parameter(torch.full((2,), 0.5)))
+
+    __init__.__signature__ = inspect.signature(model_class.__init__)
+    generated.Part = type("Part", (model_class,), {"__init__": __init__, "__module__": generated.__name__})
+    return generated.Part
+
+
+generated = sys.modules["generated_parts"] = types.ModuleType("generated_parts")
+
+
+@KEY_EXAMPLES
 @given(
     component=st.sampled_from(["unet", "vae", "text_encoder", "safety_checker"]),
-    wrapper=st.sampled_from(["", "module.", "_orig_mod."]),
+    tree=trees(),
+    wrapper=wrapper_prefixes,
     lost=st.none() | st.integers(0, 1000),
-    has_stray=st.booleans(),
+    stray=st.none() | names(),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
     low_memory=st.booleans(),
 )
-def test_any_component_is_exact_or_refused(saved, component, wrapper, lost, has_stray, dtype, low_memory):
+def test_any_component_is_exact_or_refused(saved, component, tree, wrapper, lost, stray, dtype, low_memory):
+    original = getattr(saved[1], component)
+    taken = {*dir(original), *dir(nn.Module()), "text_model", "clip", "model"}
+    extras = {name: torch.randn(2) for name in tree if name.split(".")[0] not in taken and is_free(name)}
+    expected = original.state_dict() | extras
     with tempfile.TemporaryDirectory() as scratch:
         folder = shutil.copytree(saved[0], Path(scratch, "pipeline"))
+        index = json.loads((folder / "model_index.json").read_text())
+        index[component] = [generated.__name__, with_extras(type(original), extras).__name__]
+        (folder / "model_index.json").write_text(json.dumps(index))
         (file,) = (folder / component).glob("*.safetensors")
-        state = {key: value.clone() for key, value in load_file(file).items()}
-        lost_key = None if lost is None else sorted(state)[lost % len(state)]
-        state = {wrapper + key: value for key, value in state.items() if key != lost_key}
-        write(state | ({"stray": torch.ones(1)} if has_stray else {}), file)
+        state = load_file(file) | extras
+        lost_key = None if lost is None else list(state)[~lost % len(state)]
+        state = {wrapper + key: value.clone() for key, value in state.items() if key != lost_key}
+        write(state | ({f"stray.{stray}": torch.ones(1)} if stray else {}), file)
         try:
             pipeline = Pipeline.from_pretrained(folder, torch_dtype=dtype, low_cpu_mem_usage=low_memory)
         except LoadError as error:
-            assert lost_key is not None
-            assert lost_key in str(error)
+            assert [finding.name for finding in error.findings] == [lost_key]
             assert component in str(error)
             return
         assert loadguard.audit(pipeline, deep=True).ok
         loaded = getattr(pipeline, component).state_dict()
-        for key, value in getattr(saved[1], component).state_dict().items():
-            assert key == lost_key or torch.equal(loaded[key], value.to(dtype)), key
+        assert loaded.keys() == expected.keys()
+        for key, value in expected.items():
+            assert key.endswith(lost_key or "\0") or torch.equal(loaded[key], value.to(dtype)), key
+
+
+def is_free(name):
+    return set(name.split(".")).isdisjoint(dir(nn.Module()))
 
 
 class Custom(diffusers.ModelMixin, diffusers.ConfigMixin):

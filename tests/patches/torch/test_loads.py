@@ -337,3 +337,23 @@ def test_ambiguous_and_foreign_keys_get_torchs_own_answer():
     ]
     with pytest.raises(RuntimeError, match=r'Unexpected key.*"encoder\.weight"'):
         layer.load_state_dict({"encoder.weight": weight})
+
+
+def test_dispatch_takes_offloaded_weights_from_its_state_dict():
+    accelerate = pytest.importorskip("accelerate")
+    eager = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model = nn.Sequential(eager[0], with_empty_weights(lambda: nn.Linear(2, 2)))
+    # accelerate compares with the string "cpu", so the first device takes the branch of a GPU.
+    accelerate.dispatch_model(
+        model, {"0": torch.device("cpu"), "1": "cpu"}, state_dict=eager[1].state_dict(prefix="1.")
+    )
+    assert torch.equal(model(torch.ones(2)), eager(torch.ones(2)))
+
+
+def test_a_number_in_a_device_map_is_left_to_torch(monkeypatch):
+    """A stand-in for XPU and NPU: torch knows which accelerator a bare number means."""
+    from loadguard.core.model import fill, slots
+
+    (slot,) = slots.slots(on_meta(lambda: nn.Linear(2, 2, bias=False)))
+    monkeypatch.setattr(fill, "torch", types.SimpleNamespace(device=lambda place: place))
+    assert fill.device_finder([], {"": 1})(slot) == 1

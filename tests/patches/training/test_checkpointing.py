@@ -7,6 +7,7 @@ import gc
 import pickle
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -278,19 +279,47 @@ def test_however_the_model_came_to_be(build, way, stock):
     assert way == "uninstall" or not Step(model, inputs).reran
 
 
-def test_a_flag_set_in_a_constructor_reaches_layers_added_later():
-    class Wrapper(nn.Module):
-        def __init__(self, inner, flag):
-            super().__init__()
-            self.gradient_checkpointing = flag
-            self.inner = inner
+@pytest.mark.parametrize("base", [nn.Module, transformers.PreTrainedModel])
+@pytest.mark.parametrize("flag", [True, torch.ones(2)], ids=["bool", "tensor"])
+def test_an_option_of_the_users_own_class_spreads_nowhere(base, flag):
+    inner = llama()[0]
+    wrapper, before = type("Wrapper", (base,), {})(*[inner.config][: base is not nn.Module]), attributes(inner)
+    wrapper.gradient_checkpointing = flag
+    wrapper.inner = inner
+    wrapper.gradient_checkpointing = flag
+    assert attributes(inner) == attributes(copy.deepcopy(wrapper.train()).inner) == before
 
-        def forward(self, **inputs):
-            return self.inner(**inputs)
 
-    model, inputs, _ = clip()
-    plain = Step(Wrapper(model, False), inputs)
-    assert_checkpoints(Wrapper(model, True), inputs, plain)
+@pytest.mark.parametrize("build", BUILDERS)
+def test_flags_that_are_cleared_and_put_back_in_one_loop_come_back(build):
+    model = build()[0]
+    enable(model)
+    flagged, saved = [module for module in model.modules() if hasattr(module, FLAG)], []
+    before = [module.gradient_checkpointing for module in flagged]
+    for module in flagged:
+        saved.append(module.gradient_checkpointing)
+        module.gradient_checkpointing = False
+    for module, was_on in zip(flagged, saved, strict=True):
+        module.gradient_checkpointing = was_on
+    assert [module.gradient_checkpointing for module in flagged] == saved == before
+
+
+@pytest.mark.skipif(not HAS_LAYER_FLAGS, reason="layers have no flag yet")
+def test_a_layer_that_is_kept_from_its_cache_pickles_without_our_name():
+    model, inputs, _ = gpt2()
+    plain = Step(model, inputs)
+    model.transformer.h[1].gradient_checkpointing = True
+    saved = pickle.dumps(model)
+    assert b"loadguard" not in saved
+    assert_checkpoints(pickle.loads(saved), inputs, plain)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="it was pickled by a later torch")
+def test_such_a_layer_that_version_0_2_pickled_opens():
+    file = Path(__file__).with_name("layer_pickled_by_0.2.0.pt")
+    assert b"loadguard.patches._checkpointing_function" in file.read_bytes()
+    x = torch.ones(1, requires_grad=True)
+    assert torch.load(file, weights_only=False)._gradient_checkpointing_func(torch.sin, x) == x.sin()
 
 
 def test_a_wrapper_that_checkpoints_by_itself_is_not_doubled():

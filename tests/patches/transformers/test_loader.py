@@ -20,6 +20,7 @@ nn = torch.nn
 
 from loadguard.reproductions import tiny  # noqa: E402
 from loadguard.reproductions.tiny import require_same, trained, write  # noqa: E402
+from tests.strategies import KEY_EXAMPLES, trees, wrapper_prefixes  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("guarded")
 Base = tiny.custom_base()
@@ -40,7 +41,6 @@ def save(state, folder, config, kind="safetensors", shards=1):
         Path(folder, f"{stem}.{kind}.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
-ODD_NAMES = ["scale", "clip_scale", "gamma", "beta", "weight_g", "größe", "a.0.b.c", "LayerNorm.gamma", "module.w"]
 KINDS = {
     "vector": lambda: nn.Parameter(torch.full((3,), 0.5)),
     "scalar": lambda: nn.Parameter(torch.tensor(0.25)),
@@ -54,7 +54,8 @@ def add_extras(model, extras):
         *path, leaf = name.split(".")
         owner = model
         for part in path:
-            owner.add_module(part, nn.Module())
+            if part not in owner._modules:
+                owner.add_module(part, nn.Module())
             owner = owner.get_submodule(part)
         tensor = model.text_projection.weight if kind == "tied" else KINDS[kind]()
         (owner.register_parameter if isinstance(tensor, nn.Parameter) else owner.register_buffer)(leaf, tensor)
@@ -94,10 +95,19 @@ PLAIN = {
 }
 
 
+TAKEN = {*dir(transformers.CLIPModel), *dir(tiny.clip()), "clip", "stray"}
+
+
+def extras_of(names):
+    free = [name for name in names if name.split(".")[0] not in TAKEN and not {*name.split(".")} & {*dir(nn.Module())}]
+    return st.fixed_dictionaries(dict.fromkeys(free, st.sampled_from([*KINDS, "tied"])))
+
+
+@KEY_EXAMPLES
 @given(
-    extras=st.dictionaries(st.sampled_from(ODD_NAMES), st.sampled_from([*KINDS, "tied"]), max_size=3),
+    extras=trees().flatmap(extras_of),
     classes=st.sampled_from([(OddClip, OddClip), (Head, Head), (OddClip, Head), (Head, OddClip)]),
-    wrapper=st.sampled_from(["", "", "_orig_mod.", "_fsdp_wrapped_module._orig_mod."]),
+    wrapper=wrapper_prefixes,
     drops_extra=st.booleans(),
     has_stray=st.booleans(),
     kind=st.sampled_from(["safetensors", "bin"] if READS_BIN else ["safetensors"]),
@@ -486,3 +496,100 @@ def test_the_development_build_that_splits_every_key(tmp_path, monkeypatch, stoc
     assert loadguard.status()["dotless-loader"] == "active"
     require_same(OddClip.from_pretrained(tmp_path, low_cpu_mem_usage=True), eager)
     loadguard.uninstall()
+
+
+@pytest.mark.skipif(not within(transformers.__version__, ">=5"), reason="older loaders read no extra state")
+def test_extra_state_follows_the_base_models_prefix(tmp_path):
+    class Scaled(nn.Linear):
+        scale = 1.0
+
+        def get_extra_state(self):
+            return torch.tensor([self.scale])
+
+        def set_extra_state(self, state):
+            self.scale = float(state)
+
+    class Core(Base):
+        def __init__(self, config):
+            super().__init__(config)
+            self.proj = Scaled(2, 2)
+            self.post_init()
+
+    class WithHead(Base):
+        def __init__(self, config):
+            super().__init__(config)
+            self.core = Core(config)
+            self.post_init()
+
+    eager = WithHead(Base.config_class())
+    eager.core.proj.scale = 5.0
+    eager.save_pretrained(tmp_path / "head")
+    eager.core.save_pretrained(tmp_path / "core")
+    assert Core.from_pretrained(tmp_path / "head").proj.scale == 5
+    assert WithHead.from_pretrained(tmp_path / "core").core.proj.scale == 5
+
+
+def test_a_layers_own_load_state_dict_is_called_as_often_as_stock_calls_it(tmp_path, stock):
+    calls = []
+
+    class Gate(nn.LayerNorm):
+        def load_state_dict(self, *args, **kwargs):
+            calls.append(1)
+            return super().load_state_dict(*args, **kwargs)
+
+    class Model(Base):
+        def __init__(self, config):
+            super().__init__(config)
+            self.gate = Gate(2)
+            self.post_init()
+
+    tiny.saved(Model, tmp_path)
+    with stock():
+        Model.from_pretrained(tmp_path)
+    expected = 2 * len(calls)
+    Model.from_pretrained(tmp_path)
+    assert len(calls) == expected
+
+
+@BOTH_LOADERS
+def test_integers_that_come_from_a_skipped_initialiser_are_the_constructors(tmp_path, low_memory):
+    class Counting(Base):
+        def __init__(self, config):
+            super().__init__(config)
+            self.proj = nn.Linear(2, 2)
+            self.register_buffer("counts", nn.init.uniform_(torch.empty(4), 3.1, 3.9).long(), persistent=False)
+            self.post_init()
+
+    eager = tiny.saved(Counting, tmp_path)
+    require_same(Counting.from_pretrained(tmp_path, low_cpu_mem_usage=low_memory), eager)
+
+
+@pytest.mark.skipif(not within(transformers.__version__, ">=5.20"), reason="no such checkpoints yet")
+@pytest.mark.filterwarnings("ignore:torch.distributed")
+def test_a_distributed_checkpoint_gives_the_eager_model(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    class Model(Growing):
+        def __init__(self, config):
+            super().__init__(config)
+            self.register_buffer("steps", torch.arange(4.0) / 3, persistent=False)
+
+        def _init_weights(self, module):
+            if module is self and hasattr(self, "steps"):
+                self.query.data.zero_()
+
+    eager = trained(Model(Base.config_class()))
+    eager.config.save_pretrained(tmp_path)
+    dcp.save(eager.state_dict(), storage_writer=dcp.HuggingFaceStorageWriter(str(tmp_path), save_distributed=True))
+    require_same(Model.from_pretrained(tmp_path), eager)
+
+
+def test_the_manuals_first_recipe_loads_a_tied_model_that_save_pretrained_wrote(tmp_path):
+    from safetensors.torch import load_file
+
+    eager = tied_llama()
+    eager.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = type(eager)(eager.config)
+    model.load_state_dict(load_file(tmp_path / "model.safetensors"), assign=True)
+    require_same(model, eager)
