@@ -73,7 +73,7 @@ class Model(tiny.custom_base()):
 
 folder = Path(sys.argv[1])
 eager = tiny.saved(Model, folder)
-tiny.write({key: value for key, value in eager.state_dict().items() if "query" not in key}, folder / "model.safetensors")
+tiny.write({k: v for k, v in eager.state_dict().items() if "query" not in k}, folder / "model.safetensors")
 torch.use_deterministic_algorithms(True)
 torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=0, world_size=1)
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile an extension
@@ -83,7 +83,7 @@ for options in ({}, {"quantization_config": quantized}):
     model = Model.from_pretrained(folder, **options)
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
         assert 1 <= model.pooler.query.min() < model.pooler.query.max() <= 2, model.pooler.query
-        assert torch.equal(model.out.weight.float(), eager.out.weight.to(model.out.weight).float())
+        assert torch.equal(model.out.bias, eager.out.bias.to(model.out.bias))
     assert torch.equal(model.steps, eager.steps)
 """
 

@@ -62,7 +62,7 @@ def compare(title, ours, others, rounds):
         )
         times = f"{seconds['guarded'] * 1e3:.1f} / {seconds[label] * 1e3:.1f} ms"
         added = f"{first[0]['guarded']['added']:.0f} / {first[0][label]['added']:.0f} MB added"
-        print(f"{title:24} / {label:30} {ratios}  ({times}, {added})", flush=True)
+        print(f"{title:28} / {label:30} {ratios}  ({times}, {added})", flush=True)
     return seconds
 
 
@@ -112,6 +112,8 @@ def from_pretrained(folder, rounds):
 
 def eager(folder, rounds):
     jobs = {"forward": ("forward", []), **{f"construction, width {n}": ("construction", [n]) for n in (64, 512)}}
+    steps = ["setting a tensor attribute", "ops under a CPU context", ".to()", "deepcopy", "load_state_dict"]
+    jobs |= {step: ("without_meta", [step]) for step in (*steps, "load_state_dict, large list")}
     # Whether glibc happens to keep freed weights for the next build would otherwise decide the result.
     with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="131072"):
         for title, job in jobs.items():

@@ -1,6 +1,8 @@
 """What is timed. A job does its imports and set-up, and returns the function to time."""
 
+import copy
 import gc
+import importlib.util
 import json
 import re
 import sys
@@ -72,6 +74,27 @@ def forward():
     model.load_state_dict(state, assign=True)
     inputs = torch.ones(1, 4, 64)
     return lambda: [model(inputs).shape for _ in range(20)]
+
+
+def without_meta(what):
+    """One step of a program that never uses meta, in a process that has imported transformers' models."""
+    if importlib.util.find_spec("transformers"):
+        importlib.import_module("transformers.modeling_utils")
+    model, tensor = encoder(), torch.ones(4)
+    state = model.state_dict()
+    if what == "load_state_dict, large list":
+        model.replay = [(tensor, index) for index in range(50_000)]
+
+    def on_the_cpu():
+        with torch.device("cpu"):
+            return [tensor + tensor for _ in range(2000)]
+
+    return {
+        "setting a tensor attribute": lambda: [setattr(model, "last", tensor) for _ in range(5000)],
+        "ops under a CPU context": on_the_cpu,
+        ".to()": lambda: [model.to(dtype) for dtype in (torch.float64, torch.float32)],
+        "deepcopy": lambda: [copy.deepcopy(model)],
+    }.get(what, lambda: model.load_state_dict(state))
 
 
 def experts(tensors, collects):

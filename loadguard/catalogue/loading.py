@@ -90,12 +90,12 @@ _ACCELERATE_LOADER = (
     Target(_ACCELERATE, "load_state_dict", "accelerate.loader:read_file", ("checkpoint_file",)),
 )
 
-_DISTRIBUTED_LOAD = Target(
-    "torch.distributed.checkpoint.state_dict_loader",
-    "_load_state_dict",
-    "torch.distributed_checkpoint:load",
-    ("state_dict",),
-    after="torch.distributed.checkpoint.state_dict_loader",
+_DISTRIBUTED_LOADS = tuple(
+    Target(module, name, "torch.distributed_checkpoint:load", (parameter,), optional=True, after=module)
+    for module, name, parameter in (
+        ("torch.distributed.checkpoint.state_dict_loader", "_load_state_dict", "state_dict"),
+        ("torch.distributed._state_dict_utils", "_broadcast_state_dict", "local_state_dict"),
+    )
 )
 
 PATCHES = (
@@ -122,7 +122,7 @@ PATCHES = (
                 for name in ("to", "type", "half", "bfloat16", "float", "double", "cpu", "cuda", "xpu")
             ),
             *_REGISTRATION,
-            _DISTRIBUTED_LOAD,
+            *_DISTRIBUTED_LOADS,
         ),
         needs=("meta-record",),
     ),

@@ -14,6 +14,7 @@ from loadguard.core.loading import loader_call
 from loadguard.core.model import markers
 from loadguard.core.recording.recipe import forget
 from loadguard.core.tensors import SMALL_BYTES, plain_torch, storage_of, unobserved
+from loadguard.gates import is_on
 from loadguard.patches.arguments import Args, Function, Kwargs, named
 
 
@@ -56,6 +57,8 @@ def transformers_5(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> An
 
 
 def diffusers(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
+    if is_on("load-threads") and (call := loader_call.current()) is not None:
+        call.dtype_lock.acquire()  # transformers replaces the same functions for all threads, under this lock
     return per_thread.replaced_in_this_thread(
         _skipping(sys.modules["diffusers.models.modeling_utils"].TORCH_INIT_FUNCTIONS)
     )

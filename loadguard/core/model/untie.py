@@ -126,6 +126,7 @@ def _shard_apart(shared: Any, slot: Slot, new: Tensor) -> Any:
     own = copy.copy(shared)
     vars(own).pop("_unsharded_param", None)
     own._module_info, own.sharded_param = type(info)(slot.module, slot.key), new
+    own._orig_param_uid = -id(own)  # or FSDP takes the two for one parameter in two groups
     own.all_gather_outputs, own._unsharded_inner_tensors = [], []
     own.reset_sharded_param()
     slot.module.register_load_state_dict_post_hook(lambda *_: own.reset_sharded_param())

@@ -1,4 +1,4 @@
-"""Keep both saved values of a tie when `torch.distributed.checkpoint` reads straight into the model's memory."""
+"""Keep both saved values of a tie when `torch.distributed.checkpoint` reads or broadcasts straight into a model."""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ Entry = tuple[Any, str]  # a dict within the state dict, and a key
 def load(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
     if not (groups := untie.remembered_ties()):
         return wrapped(*args, **kwargs)
-    repeats = []
+    repeats, call = [], named(wrapped, args, kwargs)
     with plain_torch():
         ties = {memory_of(group[0].tensor): group for group in groups if not group[0].tensor.is_meta}
         firsts: dict[Any, Entry] = {}
-        for holder, key in list(_entries(named(wrapped, args, kwargs)["state_dict"])):
+        for holder, key in list(_entries(call.get("local_state_dict", call.get("state_dict")))):
             if (memory := memory_of(holder[key])) in firsts:  # read into memory of its own, to be compared
-                repeats.append((firsts[memory], (holder, key), holder[key], ties[memory]))
-                holder[key] = torch.empty_like(holder[key])
-                markers.mark(holder[key])
+                markers.mark(own := torch.empty_like(holder[key]))
+                repeats.append((firsts[memory], (holder, key), holder[key], own, ties[memory]))
+                holder[key] = own
             elif memory and memory in ties:
                 firsts[memory] = holder, key
     try:
@@ -41,9 +41,11 @@ def load(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
                 _settle(*repeat)
 
 
-def _settle(first: Entry, repeat: Entry, tied: Tensor, group: list[Slot]) -> None:
+def _settle(first: Entry, repeat: Entry, tied: Tensor, value: Tensor, group: list[Slot]) -> None:
     holder, key = repeat
-    value, holder[key] = holder[key], tied
+    if holder.get(key) is not value:  # it was not read in place after all
+        return
+    holder[key] = tied
     if markers.is_unfilled(value):  # the checkpoint lacks this name
         return
     if markers.is_unfilled(tied) or not values_differ(tied, value):

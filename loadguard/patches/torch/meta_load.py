@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 from collections import OrderedDict
 from collections.abc import Mapping
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -59,13 +61,9 @@ def load(wrapped: Function, model: nn.Module, state: Mapping[str, Any], /, *args
 
 
 def _has_meta(modules: list[nn.Module]) -> bool:
+    tables = filter(None, chain.from_iterable(map(attrgetter("_parameters", "_buffers"), modules)))
     with unobserved():
-        for module in modules:
-            for held in (module._parameters, module._buffers):
-                for tensor in held.values() if held else ():
-                    if tensor is not None and getattr(tensor, "is_meta", False):
-                        return True
-    return False
+        return True in [getattr(tensor, "is_meta", False) for table in tables for tensor in table.values()]
 
 
 def _has_ties(modules: list[nn.Module]) -> bool:

@@ -19,6 +19,7 @@ from loadguard.checkpointing.default_function import DEFAULT
 from loadguard.checkpointing.flags import has_flag, is_on, own_function
 from loadguard.checkpointing.source import FLAG, FUNCTION
 from loadguard.core.call_stack import module_classes
+from loadguard.core.tensors import run_eagerly
 from loadguard.wrapping import Switch
 
 _WATCHED = frozenset({FLAG, FUNCTION})
@@ -54,9 +55,8 @@ def list_attributes(original: Callable[..., list[str]], switch: Switch) -> Calla
 
 
 def set_attribute(original: Callable[..., None], switch: Switch) -> Callable[..., None]:
-    # One function, since torch.compile passes over a frame of this name and would compile a helper's.
-    def __setattr__(self: nn.Module, name: str, value: Any) -> None:
-        if name not in _WATCHED or torch.compiler.is_compiling() or not switch.on:
+    def set_watched(self: nn.Module, name: str, value: Any) -> None:
+        if torch.compiler.is_compiling() or not switch.on:
             return original(self, name, value)
         was_on, previous = is_on(self), own_function(self)
         original(self, name, value)
@@ -65,6 +65,11 @@ def set_attribute(original: Callable[..., None], switch: Switch) -> Callable[...
         else:
             propagate.function_was_set(self, previous)
 
+    # Every assignment to every module comes by here, so its frame is as small as can be.
+    def __setattr__(self: nn.Module, name: str, value: Any) -> None:
+        return set_watched(self, name, value) if name in _WATCHED else original(self, name, value)
+
+    run_eagerly(set_watched)
     _catch_up_with_live_models()
     return __setattr__
 

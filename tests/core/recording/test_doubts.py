@@ -97,7 +97,7 @@ def test_a_module_that_fills_its_buffer_when_it_needs_it_is_no_fault():
 def test_a_write_after_the_context_is_refused(write):
     model = on_meta(lambda: Holder(lambda: torch.arange(4.0)))
     write(model.value)
-    with pytest.raises(LoadError, match="value: .*changed after the meta context"):
+    with pytest.raises(LoadError, match=r"value: .*changed after the meta context"):
         loaded(model)(torch.ones(2))
 
 

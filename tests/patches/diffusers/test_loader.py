@@ -18,6 +18,7 @@ from loadguard.catalogue import within
 
 torch = pytest.importorskip("torch")
 diffusers = pytest.importorskip("diffusers")
+transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
 nn = torch.nn
 
@@ -126,6 +127,7 @@ def with_extras(model_class, names):
 
 
 generated = sys.modules["generated_parts"] = types.ModuleType("generated_parts")
+generated.ModelMixin, generated.PreTrainedModel = diffusers.ModelMixin, transformers.PreTrainedModel
 
 
 @KEY_EXAMPLES

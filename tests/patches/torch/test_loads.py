@@ -136,8 +136,8 @@ def test_shards_raise_only_if_one_is_still_missing_at_the_first_forward(load):
     assert len(caught.value.findings) == 2
     model[0](IDS)
     model[1].load_state_dict(eager[1].state_dict())
-    assert not any(module._forward_pre_hooks for module in model.modules())
     assert torch.equal(model(IDS), eager(IDS))
+    assert not any(module._forward_pre_hooks for module in model.modules())
 
 
 @pytest.mark.parametrize("change", [lambda m: m, copy.deepcopy, lambda m: m.bfloat16()])

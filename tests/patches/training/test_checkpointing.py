@@ -282,8 +282,11 @@ def test_however_the_model_came_to_be(build, way, stock):
 @pytest.mark.parametrize("base", [nn.Module, transformers.PreTrainedModel])
 @pytest.mark.parametrize("flag", [True, torch.ones(2)], ids=["bool", "tensor"])
 def test_an_option_of_the_users_own_class_spreads_nowhere(base, flag):
-    inner = llama()[0]
-    wrapper, before = type("Wrapper", (base,), {})(*[inner.config][: base is not nn.Module]), attributes(inner)
+    inner, config = llama()[0], transformers.PretrainedConfig()
+    wrapper, before = (
+        type("Wrapper", (base,), {})(*([] if base is nn.Module else [config])),
+        attributes(inner),
+    )
     wrapper.gradient_checkpointing = flag
     wrapper.inner = inner
     wrapper.gradient_checkpointing = flag
