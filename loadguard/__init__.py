@@ -9,9 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from loadguard.installer import install, status, uninstall
+from loadguard.refusal import allow
 from loadguard.report import Finding, LoadError, Report
 
-__all__ = ["Finding", "LoadError", "Report", "audit", "install", "restore", "status", "uninstall"]
+__all__ = ["Finding", "LoadError", "Report", "allow", "audit", "install", "restore", "status", "uninstall"]
 
 
 def audit(model_or_pipeline: Any, *, deep: bool = False) -> Report:

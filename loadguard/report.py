@@ -64,22 +64,24 @@ class Report:
 class LoadError(RuntimeError):
     """A load that cannot be made right. `findings` lists every tensor concerned."""
 
-    def __init__(self, findings: Iterable[Finding] | str = ()) -> None:
+    def __init__(self, findings: Iterable[Finding] | str = (), advice: str = "") -> None:
         # DataLoader and torch.distributed rebuild a worker's exception from its message.
         self.findings = [] if isinstance(findings, str) else list(findings)
-        self.args = (findings if isinstance(findings, str) else "\n".join(describe(self.findings)),)
+        self.advice = advice
+        lines = [findings] if isinstance(findings, str) else describe(self.findings)
+        self.args = ("\n".join([*lines, advice] if advice else lines),)
 
     def __str__(self) -> str:
         return str(self.args[0])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LoadError, (self.findings or str(self),)
+        return LoadError, (self.findings or str(self), self.advice)
 
 
-def load_error_like(original: BaseException, findings: Iterable[Finding]) -> LoadError:
+def load_error_like(original: BaseException, findings: Iterable[Finding], advice: str = "") -> LoadError:
     """A LoadError that the handlers written for `original` still catch."""
     error_type = type("LoadError", (LoadError, type(original)), {"__module__": LoadError.__module__})
-    error: LoadError = error_type(findings)
+    error: LoadError = error_type(findings, advice)
     return error
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from loadguard.catalogue import export, loading, training
+from loadguard.catalogue import export, legacy, loading, saving, training
 from loadguard.catalogue.schema import Gate, Library, Patch, Target, within
 
 __all__ = ["LIBRARIES", "PATCHES", "Gate", "Library", "Patch", "Target", "library_of", "within"]
 
 LIBRARIES = {library.name: library for library in (*loading.LIBRARIES, *export.LIBRARIES)}
-PATCHES = {patch.id: patch for patch in (*loading.PATCHES, *training.PATCHES, *export.PATCHES)}
+PATCHES = {patch.id: patch for topic in (loading, legacy, saving, training, export) for patch in topic.PATCHES}
 
 
 def library_of(module: str) -> Library:
