@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 NAMES_SHOWN = 5
@@ -19,6 +19,9 @@ class Finding(NamedTuple):
     cause: str
     remedy: str = ""
     where: str = ""  # the model class, pipeline component or file
+
+
+repair_listeners: list[Callable[[tuple[Finding, ...]], None]] = []  # told of each load, whatever logging is set to
 
 
 def printable(text: str) -> str:
@@ -89,6 +92,8 @@ def log_repairs(repairs: Sequence[Finding]) -> None:
     """Write the one log line of a load. Handlers find the whole list in `record.repairs`."""
     if not repairs:
         return
+    for listener in list(repair_listeners):
+        listener(tuple(repairs))
     import logging
 
     logger = logging.getLogger("loadguard")

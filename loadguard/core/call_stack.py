@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from torch import nn
+
+_MAX_ENCLOSED = 64
 
 _constructors: set[CodeType] = set()
 
@@ -34,10 +37,12 @@ def module_classes() -> set[type]:
 def _is_constructor(code: CodeType) -> bool:
     if code not in _constructors:
         for cls in module_classes():
-            function = vars(cls).get("__init__")
-            while inspect.isfunction(function):
-                _constructors.add(function.__code__)
-                function = getattr(function, "__wrapped__", None)
+            functions = [vars(cls).get("__init__")]
+            for function in functions:
+                if type(function) is FunctionType and len(functions) < _MAX_ENCLOSED:
+                    _constructors.add(function.__code__)
+                    # A decorator holds the constructor in its closure, whether or not it says so.
+                    functions += (vars(function).get("__wrapped__"), *gc.get_referents(*function.__closure__ or ()))
     return code in _constructors
 
 

@@ -45,7 +45,7 @@ class Uses:
         while self.ids:
             entry = _followed.get(key := self.ids.pop())
             if entry is not None and entry[2] is self:
-                del _followed[key]
+                _followed.pop(key, None)
                 if (tensor := entry[0]()) is not None:
                     tensor.__class__ = _own_class(tensor)
 
@@ -81,7 +81,8 @@ def _following(own: type) -> type:
 def _on_call(cls: type, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
     operands = tensors_in((args, kwargs))
-    followed = [(tensor, *_followed[id(tensor)][1:]) for tensor in operands if _is_followed(tensor)]
+    entries = ((tensor, _followed.get(id(tensor))) for tensor in operands)  # another thread's call may end any time
+    followed = [(tensor, *entry[1:]) for tensor, entry in entries if entry and entry[0]() is tensor]
     for tensor in operands:
         if type(tensor) is not _own_class(tensor):
             tensor.__class__ = _own_class(tensor)

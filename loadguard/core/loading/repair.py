@@ -12,7 +12,17 @@ from loadguard.core.loading import first_use, forward_check, loader_call
 from loadguard.core.loading.rebuild import recipes_from
 from loadguard.core.model import closures
 from loadguard.core.model.fill import DeviceOf, ask_modules, deliver, device_finder, fill, place_of
-from loadguard.core.model.slots import ATTRIBUTE, NON_PARAMETERS, NON_PERSISTENT, PARAMETER, SAVED, Holders, Slot, slots
+from loadguard.core.model.slots import (
+    ATTRIBUTE,
+    NON_PARAMETERS,
+    NON_PERSISTENT,
+    PARAMETER,
+    SAVED,
+    Holders,
+    Slot,
+    all_modules,
+    slots,
+)
 from loadguard.core.model.ties import Ties, follow_replaced
 from loadguard.core.model.unfilled import findings_for, lacks_value, recipe_of, unfilled_slots
 from loadguard.core.tensors import plain_torch, storage_of
@@ -88,7 +98,8 @@ class Repair:
             holders: Holders = {}
             self.before = slots(model, recurse=recurse, holders=holders)
             first_use.release(slot.tensor for slot in self.before)
-            self.in_closures = closures.search(model, self.before, holders)
+            classes = set(map(type, modules or all_modules(model) if recurse else [model]))
+            self.in_closures = closures.search(model, self.before, holders, classes)
             self.ties = Ties(self.before)
             # Holding the real weights of a model would double the memory of the load.
             self.before = [s if s.tensor.is_meta or s.kind not in SAVED else s.holding(None) for s in self.before]
@@ -124,7 +135,7 @@ class Repair:
                     findings += repairs + self.ties.retie()
                     due = [slot for slot in map(Slot.now, due) if lacks_value(slot.tensor)]
             due = unfilled_slots(self.model, due)  # a twin may have shown that one is meant for meta
-        hidden = [slot for slot in (*self.in_closures.tensors, *self.in_closures.views) if slot.tensor.is_meta]
+        hidden = [slot for slot in (*self.in_closures.tensors, *self.in_closures.unfillable) if slot.tensor.is_meta]
         left = due + waiting + hidden
         forward_check.watch(self.model, left, (None if left else self.modules) if self.recurse else [self.model])
         loader_call.log(self.model, findings)

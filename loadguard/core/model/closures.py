@@ -1,4 +1,4 @@
-"""Meta tensors that a model holds out of any slot's reach: in closures, partials, hooks or nested objects.
+"""Meta tensors that a model holds out of any slot's reach: in closures, partials, hooks, nested objects or globals.
 
 They may as well be somebody else's, such as a trainer's. So they are given their value where it is certain, and are a
 fault only once a forward pass reads them.
@@ -6,6 +6,7 @@ fault only once a forward pass reads them.
 
 from __future__ import annotations
 
+import functools
 import gc
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
@@ -20,6 +21,8 @@ from loadguard.core.tensors import storage_of, storages_of
 
 _MAX_DEPTH = 12
 _MAX_OBJECTS = 2_000  # per attribute
+_LIBRARIES = ("torch.", "transformers.", "diffusers.")
+_CACHES = (Tensor, dict, list, tuple, type(functools.cache(id)))
 
 
 class ClosureSlot(Slot):
@@ -35,17 +38,20 @@ class ClosureSlot(Slot):
 
 class Found(NamedTuple):
     tensors: list[Slot]
-    views: list[Slot]  # of weights: their recipes describe the initial values, not the loaded ones
+    # A view of a weight has a recipe for the initial values, not the loaded ones. A global may serve other models.
+    unfillable: list[Slot]
     modules: list[nn.Module]  # that are not registered, such as one in a plain list
 
 
-def search(model: nn.Module, held: list[Slot], holders: Holders) -> Found:
+def search(model: nn.Module, held: list[Slot], holders: Holders, classes: set[type]) -> Found:
     """Call this before the weights are replaced, while their views can still be told from other tensors."""
     reached, found = list(_reach(holders)), Found([], [], [])
     if others := [item for _, item in reached if isinstance(item, nn.Module)]:
         registered = set(map(id, all_modules(model)))
         found.modules.extend(m for m in others if id(m) not in registered and id(model) not in map(id, all_modules(m)))
-    tensors = [(name, item) for name, item in reached if type(item) is Tensor and item.is_meta]
+    shared = {id(item): (name, item) for name, item in _reach(_shared_holders(classes))}
+    shared = {key: shared[key] for key in shared.keys() - {id(item) for _, item in reached}}
+    tensors = [(name, item) for name, item in (*reached, *shared.values()) if type(item) is Tensor and item.is_meta]
     if not tensors:
         return found
     in_slots = {id(slot.tensor) for slot in held}
@@ -59,7 +65,19 @@ def search(model: nn.Module, held: list[Slot], holders: Holders) -> Found:
             # An earlier call may have replaced the weight.
             is_view = storage in saved or (storage not in unsaved and note_of(tensor).places)
             slot = ClosureSlot(f"a tensor inside {name}", tensor, ATTRIBUTE, model, name)
-            (found.views if is_view else found.tensors).append(slot)
+            (found.unfillable if is_view or id(tensor) in shared else found.tensors).append(slot)
+    return found
+
+
+def _shared_holders(classes: set[type]) -> Holders:
+    """The class attributes and globals that the methods of these classes name, if they are tensors or caches."""
+    found: Holders = {}
+    for cls in {base for cls in classes for base in cls.__mro__[:-2] if not base.__module__.startswith(_LIBRARIES)}:
+        for method in [member for member in vars(cls).values() if type(member) is FunctionType]:
+            for name in method.__code__.co_names:
+                value = vars(cls).get(name, method.__globals__.get(name))
+                if type(value) in _CACHES and name != "__dict__":
+                    found[id(value)] = name, value
     return found
 
 

@@ -25,7 +25,7 @@ class Call:
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], operands: list[Tensor], targets: list[Tensor]
     ) -> None:
         self.func, self.arguments, self.operands = func, (args, kwargs), operands
-        self.template = template_of(func, args)
+        self.template: Any = template_of(func, args)
         self.recipes = {id(t): recorded(t) for t in operands if t.is_meta and t is not self.template}
         self.storages = [storage_of(tensor) for tensor in operands]
         self.targets = [(tensor, last_step(note_of(tensor))) for tensor in targets if note_of(tensor).token is not None]

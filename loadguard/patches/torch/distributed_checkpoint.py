@@ -11,6 +11,7 @@ from torch import Tensor
 from loadguard.core.keys import saved_key
 from loadguard.core.loading import loader_call
 from loadguard.core.model import markers, untie
+from loadguard.core.model.fill import deliver
 from loadguard.core.model.slots import Slot
 from loadguard.core.model.ties import untied
 from loadguard.core.tensors import memory_of, plain_torch, values_differ
@@ -49,7 +50,7 @@ def _settle(first: Entry, repeat: Entry, tied: Tensor, value: Tensor, group: lis
     if markers.is_unfilled(value):  # the checkpoint lacks this name
         return
     if markers.is_unfilled(tied) or not values_differ(tied, value):
-        tied.copy_(value)
+        deliver(tied, value)
     elif len(named_so := [slot for slot in group if f".{key}".endswith(f".{saved_key(slot.name)}")]) == 1:
         holder[key] = untie.part(named_so[0]).detach().copy_(value)
         loader_call.log(named_so[0].module, [untied(key)])

@@ -6,6 +6,7 @@ import copy
 import sys
 from typing import Any
 
+import torch
 from torch import nn
 
 from loadguard.core.call_stack import constructors_running, running_calls
@@ -28,6 +29,8 @@ def _check(module: nn.Module) -> None:
         has_no_values = any(tensor.is_meta or type(tensor).__name__ == "FakeTensor" for tensor in inputs)
     if has_no_values or under_meta() or constructors_running():
         return  # counting shapes or FLOPs
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return  # a CUDA graph cannot hold the read of a marker
     running = [outer for outer, _ in calls]
     owner = forward_check.owners_in_doubt.get(id(module))
     if owner is not None and not any(outer is owner for outer in running):
@@ -94,12 +97,14 @@ def _follow(module: nn.Module, root: nn.Module, unfilled: list[Slot], **then: bo
         if then.pop("was_whole", False) and sys.exc_info()[0] is None:
             forward_check.watch(root, [])
         # After an error torch is iterating over the hooks, which only lets the last one go.
-        if sys.exc_info()[0] is None or next(reversed(module._forward_hooks)) == handle.id:
-            handle.remove()
+        for handle in handles:  # empty if another thread's call ends while this one registers
+            if sys.exc_info()[0] is None or list(module._forward_hooks)[-1:] == [handle.id]:
+                handle.remove()
 
     run_eagerly(end)
     uses = Uses((slot.tensor for slot in unfilled), findings)
-    handle = module.register_forward_hook(end, always_call=True)
+    handles: list[Any] = []
+    handles.append(module.register_forward_hook(end, always_call=True))
 
 
 def _refuse_in_doubt(owner: nn.Module) -> None:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from collections import OrderedDict
 from collections.abc import Mapping
-from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -41,6 +38,8 @@ def load(wrapped: Function, model: nn.Module, state: Mapping[str, Any], /, *args
             with plain_torch():
                 loader_call.log(model, ties.retie())
         return result
+    if type(state) not in (dict, OrderedDict):
+        state = _copy_of(state)  # it may read from a file, and torch asks for each value once
     repair = Repair(model, LOAD_STATE_DICT, modules=modules)
     with plain_torch():
         state, parted, marked = _prepare(repair, modules, state, strict, assign)
@@ -61,9 +60,20 @@ def load(wrapped: Function, model: nn.Module, state: Mapping[str, Any], /, *args
 
 
 def _has_meta(modules: list[nn.Module]) -> bool:
-    tables = filter(None, chain.from_iterable(map(attrgetter("_parameters", "_buffers"), modules)))
     with unobserved():
-        return True in [getattr(tensor, "is_meta", False) for table in tables for tensor in table.values()]
+        for module in modules:
+            for table in module._parameters, module._buffers:
+                for tensor in table.values() if table else ():
+                    if getattr(tensor, "is_meta", False):
+                        return True
+    return False
+
+
+def _copy_of(state: Mapping[str, Any]) -> OrderedDict[str, Any]:
+    duplicate: Any = OrderedDict(state)
+    if (versions := getattr(state, "_metadata", None)) is not None:
+        duplicate._metadata = versions
+    return duplicate
 
 
 def _has_ties(modules: list[nn.Module]) -> bool:
@@ -93,7 +103,7 @@ def _prepare(
         parted = untie.part_differing(incoming, model)
         ties.release({finding.name for finding in parted})
     if strict and (lacking := ties.with_every_name(state)):  # `save_pretrained` writes a tied weight once
-        state = copy.copy(state) if isinstance(state, OrderedDict) else OrderedDict(state)
+        state = _copy_of(state)
         state.update(lacking)
     if on_meta and not assign:
         _make_room(repair, [slot.now() for slot in on_meta if is_on_meta(slot.now().tensor)], state, strict)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from loadguard.core.loading import forward_check
 from loadguard.core.loading.repair import LEAVE_EMPTY, MOVE, TO_EMPTY, Repair
 from loadguard.core.model import markers, untie
-from loadguard.core.model.fill import mark_successor
+from loadguard.core.model.fill import deliver, mark_successor
 from loadguard.core.model.slots import ATTRIBUTE, BUFFER, PARAMETER, SAVED, Slot, slots
 from loadguard.core.model.ties import follow_emptied
 from loadguard.core.model.unfilled import lacks_value, recipe_of
@@ -140,7 +140,7 @@ def _successor(slot: Slot, new: Tensor, copies: dict[int, Any]) -> Tensor:
     if storage is None:
         return old.to(new.device, copy=True)
     if is_expanded or storage.nbytes() > SMALL_BYTES or not (is_addressable(old.device) and is_addressable(new.device)):
-        return new.copy_(old)
+        return deliver(new, old)
     if id(storage) not in copies:
         as_bytes = torch.empty(0, dtype=torch.uint8, device=old.device).set_(storage)
         copies[id(storage)] = as_bytes.to(new.device, copy=True).untyped_storage()
