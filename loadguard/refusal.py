@@ -42,14 +42,18 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, re.sub(r"[\[?]", r"[\g<0>]", pattern)) for pattern in patterns)
 
 
+def is_named(name: str, patterns: Iterable[str]) -> bool:
+    """Whether it is accepted in silence. What only "*" covers is still a fault, and gets a warning."""
+    return matches(name, (pattern for pattern in patterns if pattern != EVERYTHING))
+
+
 def refuse(findings: Iterable[Finding], also_allowed: Sequence[str] = (), like: BaseException | None = None) -> None:
     """Raise a LoadError for the findings that are not allowed. If this returns, go on as the library would.
 
     With `like`, the library's own error, the LoadError is of that type too.
     """
     found, patterns = list(findings), (*allowed_patterns(), *also_allowed)
-    named = [pattern for pattern in patterns if pattern != EVERYTHING]
-    if not (refused := [finding for finding in found if not matches(finding.name, named)]):
+    if not (refused := [finding for finding in found if not is_named(finding.name, patterns)]):
         return
     if EVERYTHING in patterns:
         warnings.warn("\n".join(describe(refused)), RuntimeWarning, stacklevel=2)

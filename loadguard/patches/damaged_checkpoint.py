@@ -11,6 +11,7 @@ from loadguard.core.keys import route
 from loadguard.core.loading.loader_repair import LoaderRepair
 from loadguard.gates import is_on
 from loadguard.patches.transformers.library import levels
+from loadguard.refusal import refuse
 from loadguard.report import LoadError, load_error_like
 
 
@@ -39,4 +40,4 @@ def check_index(repair: LoaderRepair) -> None:
     delivered = {name: None for key, name in routes.items() if key in present}
     whole = {tensors.get(name) for name in (*delivered, *repair.ties.with_every_name(delivered))}
     if any(key in routes and tensors.get(routes[key]) not in whole for key in lost):
-        raise LoadError(damaged_files.lost_key_findings(lost, repair.where))
+        refuse(damaged_files.lost_key_findings(lost, repair.where))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -94,6 +94,11 @@ class Net(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.head(self.embed(ids) * self.steps * self.scales[0].to(ids.device))
+
+
+def on_meta(build: Callable[[], nn.Module] = Net) -> Any:
+    with torch.device("meta"):
+        return build()
 
 
 def custom_base() -> Any:

@@ -17,7 +17,7 @@ from loadguard.core.model import markers
 from loadguard.core.model.unfilled import lacks_value
 from loadguard.core.recording.torch_calls import COPIES, name_of, sets_data, template_of, tensors_in, written
 from loadguard.core.tensors import plain_torch, run_eagerly, storages_of, unobserved
-from loadguard.report import Finding, LoadError, load_error_like
+from loadguard.report import LoadError
 
 _LOOKUPS = frozenset({"embedding", "embedding_bag", "index_select", "gather", "__getitem__"})
 _NUMBERS = frozenset({"item", "tolist", "__bool__", "__int__", "__float__", "__index__"})
@@ -28,8 +28,9 @@ _followed: dict[int, tuple[Callable[[], Tensor | None], Tensor, Uses]] = {}  # b
 class Uses:
     """Follows unfilled tensors and what is derived from them without a read: views, copies and meta results."""
 
-    def __init__(self, unfilled: Iterable[Tensor], findings: Callable[[], list[Finding]]) -> None:
-        self.findings = findings
+    def __init__(self, unfilled: Iterable[Tensor], refuse: Callable[[Exception | None], None]) -> None:
+        """`refuse` is given torch's own error, if there is one."""
+        self.refuse = refuse
         self.ids: set[int] = set()
         for tensor in unfilled:
             self.follow(tensor, tensor)
@@ -96,10 +97,9 @@ def _on_call(cls: type, func: Any, types: Any, args: tuple[Any, ...] = (), kwarg
         try:
             result = func(*args, **kwargs)
         except RuntimeError as error:
-            if not read or isinstance(error, LoadError) or "meta" not in str(error):
-                raise
-            findings = [found._replace(remedy=f"{found.remedy} ({error})") for found in read[0][2].findings()]
-            raise load_error_like(error, findings) from error
+            if read and not isinstance(error, LoadError) and "meta" in str(error):
+                read[0][2].refuse(error)
+            raise
         if name_of(func) in _NUMBERS or tensors_in(result):
             with plain_torch():
                 for tensor, origin, uses in read:
@@ -122,6 +122,7 @@ def _judge(name: str, tensor: Tensor, origin: Tensor, uses: Uses, results: list[
     if markers.is_partly_written(origin) and (are_views or name in _LOOKUPS or name in COPIES):
         return  # the rest of it may be padding
     if not results or not (are_views or name in COPIES or all(result.is_meta for result in results)):
-        raise LoadError(uses.findings())
+        uses.refuse(None)
+        return uses.close()  # it is allowed
     for result in results:
         uses.follow(result, origin)

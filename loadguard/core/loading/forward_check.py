@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from loadguard import gates
+from loadguard.core.loading.allowances import refuse_unfilled
 from loadguard.core.model import markers, places
 from loadguard.core.model.slots import PARAMETER, SAVED, Slot, all_modules, children_of, slots
-from loadguard.core.model.unfilled import doubt_about, findings_for
+from loadguard.core.model.unfilled import doubt_about
 from loadguard.core.notes import note_of
 from loadguard.core.tensors import plain_torch, run_eagerly, storage_of
-from loadguard.report import LoadError
 
 _BEFORE_OTHERS, _AFTER_OTHERS = -1, -2  # keys among the hooks, where torch counts up from 0
 _COMPILER_PASSES_MODULES = bool(torch.__version__ >= "2.13")
@@ -48,7 +48,7 @@ def _check_while_compiling(module: nn.Module) -> None:
         names = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
         used = [slot for slot in weights if slot.key in names and not markers.is_partly_written(slot.tensor)]
         if unfilled := [slot for slot in used if markers.is_unfilled(slot.tensor)]:
-            raise LoadError(findings_for((s._replace(name=note_of(s.tensor).name or s.name) for s in unfilled), ""))
+            refuse_unfilled((slot._replace(name=note_of(slot.tensor).name or slot.name) for slot in unfilled), "")
 
 
 run_eagerly(check_first_forward)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from loadguard.core.loading import first_use, forward_check, loader_call
+from loadguard.core.loading import allowances, first_use, forward_check, loader_call
 from loadguard.core.loading.rebuild import recipes_from
 from loadguard.core.model import closures
 from loadguard.core.model.fill import DeviceOf, ask_modules, deliver, device_finder, fill, place_of
@@ -26,7 +26,8 @@ from loadguard.core.model.slots import (
 from loadguard.core.model.ties import Ties, follow_replaced
 from loadguard.core.model.unfilled import findings_for, lacks_value, recipe_of, unfilled_slots
 from loadguard.core.tensors import plain_torch, storage_of
-from loadguard.report import Finding, LoadError
+from loadguard.refusal import EVERYTHING, is_named, matches, refuse
+from loadguard.report import Finding
 
 Which = Callable[[Slot], bool]
 
@@ -54,6 +55,7 @@ class Policy(NamedTuple):
     initialises: Which = _none  # the parameters that get their constructor's initialisation
     awaits: Which = _none  # the slots whose values come later, and that are left alone
     raises: Which = _none  # the slots that are an error if they are left. The others are checked at the first forward.
+    is_use: bool = False  # the weights are needed now, so those that `allow` names are initialised
     is_final: bool = False  # no later load is expected, so buffers do not wait for the weights
 
 
@@ -61,7 +63,7 @@ class Policy(NamedTuple):
 TO_EMPTY = Policy(draws=(), is_final=True)
 LOAD_STATE_DICT = Policy(draws=(NON_PERSISTENT, ATTRIBUTE))
 REQUANTIZE = LOAD_STATE_DICT._replace(is_final=True)
-FIRST_FORWARD = Policy()
+FIRST_FORWARD = Policy(is_use=True)
 MOVE = Policy(raises=_cannot_move)
 DISPATCH = MOVE._replace(is_final=True)
 RESTORE = Policy(raises=_every)
@@ -92,6 +94,7 @@ class Repair:
         """
         self.model, self.policy, self.device, self.device_map = model, policy, device, device_map
         self.fetch, self.twin, self.recurse, self.modules = fetch, twin, recurse, modules
+        self._accepted: set[int] = set()
         call = loader_call.current()
         self.where = loader_call.where(model, call and call.source)
         with plain_torch():
@@ -126,6 +129,9 @@ class Repair:
         waiting = [slot for slot in unfilled if awaited(slot) or self._is_awaited(slot)]
         excused = {id(slot.tensor) for slot in waiting}
         due = [slot for slot in unfilled if id(slot.tensor) not in excused]
+        accepted = list(filter(self._is_accepted, due))
+        self._accepted = {id(slot.tensor) for slot in accepted}
+        warned = findings_for((s for s in accepted if not is_named(s.name, allowances.patterns_for(s))), self.where)
         if (due or self.in_closures.tensors) and self._has_somewhere_to_go():
             device_of = (
                 device_finder(self._weights(), self.device_map) if self.device is None else lambda _: self.device
@@ -139,8 +145,9 @@ class Repair:
         left = due + waiting + hidden
         forward_check.watch(self.model, left, (None if left else self.modules) if self.recurse else [self.model])
         loader_call.log(self.model, findings)
-        if refused := list(filter(self.policy.raises, due)):
-            raise LoadError(findings_for(refused, self.where))
+        allowances.remember(left)
+        allowances.refuse_unfilled(filter(self.policy.raises, due), self.where)
+        refuse(warned, [EVERYTHING])
         return left
 
     def _look(self, loaded: Collection[str], walks_again: bool) -> list[Slot]:
@@ -156,6 +163,17 @@ class Repair:
 
     def _is_awaited(self, slot: Slot) -> bool:
         return self.policy.awaits(slot) or place_of(self.device_map, slot.name) == "meta"
+
+    def _is_accepted(self, slot: Slot) -> bool:
+        """Whether this is a weight that would be refused, but for `allow`."""
+        if slot.kind != PARAMETER or self.policy.initialises(slot):
+            return False
+        if self.policy.raises(slot):
+            return matches(slot.name, allowances.patterns_for(slot))
+        return self.policy.is_use and is_named(slot.name, allowances.patterns_for(slot))
+
+    def _initialises(self, slot: Slot) -> bool:
+        return id(slot.tensor) in self._accepted or self.policy.initialises(slot)
 
     def _has_somewhere_to_go(self) -> bool:
         """A model whose weights are all on meta stays there."""
@@ -175,7 +193,7 @@ class Repair:
             repairs += ask_modules([slot for slot in unrecorded if slot.kind == NON_PERSISTENT], device_of)
             unrecorded = [slot for slot in map(Slot.now, unrecorded) if lacks_value(slot.tensor)]
             enclosed = [(slot, recipe_of(slot)) for slot in self.in_closures.tensors if slot.tensor.is_meta]
-        is_hopeless = any(slot.kind == PARAMETER and not self.policy.initialises(slot) for slot in due)
+        is_hopeless = any(slot.kind == PARAMETER and not self._initialises(slot) for slot in due)
         if unrecorded and self.twin and not is_hopeless:
             recipes += recipes_from(self.twin(), unrecorded)
         provable = [
@@ -190,7 +208,7 @@ class Repair:
 
     def _may_compute(self, slot: Slot, weights: set[int]) -> bool:
         if slot.kind == PARAMETER:
-            return self.policy.initialises(slot)
+            return self._initialises(slot)
         # A view of a weight comes back with that weight, and saved buffers may come with the weights that are due.
         may_come = slot.kind in SAVED and weights and not self.policy.is_final
         return not (may_come or id(storage_of(slot.tensor)) in weights)

@@ -15,6 +15,7 @@ from loadguard.core.model.slots import ATTRIBUTE, NON_PERSISTENT, PARAMETER, slo
 from loadguard.core.model.ties import Ties
 from loadguard.core.model.unfilled import lacks_value
 from loadguard.core.tensors import plain_torch
+from loadguard.refusal import refuse
 from loadguard.report import Finding, LoadError
 
 
@@ -29,8 +30,7 @@ def restore(model_or_pipeline: Any, build: Callable[[], Any] | None) -> None:
             Repair(model, RESTORE).finish(done=copied)
         except LoadError as error:
             refused += [finding._replace(where=where) for finding in error.findings]
-    if refused:
-        raise LoadError(refused)
+    refuse(refused)
 
 
 def _copy_from_twin(model: nn.Module, twin: nn.Module, where: str) -> list[Finding]:

@@ -72,7 +72,8 @@ def search(model: nn.Module, held: list[Slot], holders: Holders, classes: set[ty
 def _shared_holders(classes: set[type]) -> Holders:
     """The class attributes and globals that the methods of these classes name, if they are tensors or caches."""
     found: Holders = {}
-    for cls in {base for cls in classes for base in cls.__mro__[:-2] if not base.__module__.startswith(_LIBRARIES)}:
+    bases = {base for cls in classes for base in cls.__mro__[:-2]}
+    for cls in [base for base in bases if not str(base.__module__).startswith(_LIBRARIES)]:
         for method in [member for member in vars(cls).values() if type(member) is FunctionType]:
             for name in method.__code__.co_names:
                 value = vars(cls).get(name, method.__globals__.get(name))

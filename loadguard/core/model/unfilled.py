@@ -86,6 +86,8 @@ def findings_for(unfilled: Iterable[Slot], where: str) -> list[Finding]:
             cause, remedy = f"{state}, never loaded", "Load a checkpoint that has these keys, or initialise them."
         elif doubt := doubt_about(slot):
             cause, remedy = f"{state}, in no checkpoint, and {doubt}", "Fill it yourself, or build on a real device."
+        elif type(slot) is not Slot:  # nothing can put a value there
+            cause, remedy = f"{state}, and in no checkpoint", "Register it as a buffer, or make it on a real device."
         elif recipe_of(slot) is not None:
             cause, remedy = f"{state}, and in no checkpoint", "Call loadguard.restore(model)."
         else:

@@ -19,7 +19,8 @@ from loadguard.core.model.places import places_of
 from loadguard.core.model.slots import BUFFER, PARAMETER, Slot
 from loadguard.core.model.ties import untied
 from loadguard.core.tensors import like, memory_of, values_differ
-from loadguard.report import Finding, LoadError
+from loadguard.refusal import refuse
+from loadguard.report import Finding
 
 
 class _Holder:
@@ -102,7 +103,8 @@ def part(slot: Slot, model: nn.Module | None = None) -> Tensor:
     is_gathered = any(vars(held).get("_unsharded_param") is old for _, held in sharded)
     if is_gathered or any(module is slot.module for wrapper in wrappers for module in wrapper.modules()):
         cause = "tied in the model, but the checkpoint has different values, and a parallel wrapper holds the tie"
-        raise LoadError([Finding("mismatch", slot.name, cause, "Load before you wrap the model, or build it untied.")])
+        refuse([Finding("mismatch", slot.name, cause, "Load before you wrap the model, or build it untied.")])
+        return old
     slot.put(new)
     for group, held in sharded:
         if held.sharded_param is old:

@@ -30,9 +30,10 @@ Kwargs = dict[str, Any]
 
 _UNIFORM_FACTORIES = {torch.empty: None, torch.zeros: 0, torch.ones: 1}
 _FILLS = frozenset({"uniform_", "normal_", "constant_", "kaiming_uniform_", "fill_", "zero_"})
+_STORAGE_WRITES = frozenset({"fill_", "copy_", "byteswap"})
 _INSPECTIONS = frozenset(
     {"__get__", "__len__", "dim", "size", "stride", "numel", "is_floating_point", "is_complex", "is_contiguous"}
-    | {"untyped_storage", "storage_offset", "element_size", "requires_grad_", "detach", "_set_grad_enabled"}
+    | {"storage_offset", "element_size", "requires_grad_", "detach", "_set_grad_enabled"}
     | {"is_inference", "is_conj", "__deepcopy__", "__hash__", "_parse_to", "device", "__set__"}
 )
 # These modules make empty tensors that stand for values: meta kernels, which is all that old torch shows a mode of
@@ -121,6 +122,8 @@ def _handler_for(func: Any) -> Callable[..., Any] | None:
         return _is_meta
     if sets_data(func):
         return _set_data
+    if name in ("untyped_storage", "storage"):
+        return _storage
     if name in _FILLS:
         return _fill
     return None if name in _INSPECTIONS else _general
@@ -198,6 +201,16 @@ def _is_meta(run: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if note.token is not None and meta_aware.is_blank(last_step(note)) and constructors_running():
             note.doubt = meta_aware.SKIPPED_BRANCH
     return True
+
+
+def _storage(run: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """torch shows nobody a write to a storage, so code that might make one ends the recipe."""
+    caller = sys._getframe(2)
+    is_foreign = not str(caller.f_globals.get("__name__")).startswith(("torch.", "loadguard."))
+    if is_foreign and args[0].is_meta and not _STORAGE_WRITES.isdisjoint(caller.f_code.co_names):
+        forget(storage_of(args[0]))
+        writable_note(storage_of(args[0])).doubt = "its constructor writes to its storage"
+    return run(func, (), args, kwargs)
 
 
 def _set_data(run: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -11,15 +11,15 @@ from torch import nn
 
 from loadguard.core.call_stack import constructors_running, running_calls
 from loadguard.core.loading import forward_check
+from loadguard.core.loading.allowances import refuse_unfilled
 from loadguard.core.loading.first_use import Uses
 from loadguard.core.loading.repair import FIRST_FORWARD, Repair
 from loadguard.core.model.slots import PARAMETER, Slot, all_modules, slots
-from loadguard.core.model.unfilled import findings_for, recipe_of, unfilled_slots
+from loadguard.core.model.unfilled import recipe_of, unfilled_slots
 from loadguard.core.recording.meta_aware import branches_on_meta
 from loadguard.core.recording.torch_calls import tensors_in
 from loadguard.core.tensors import plain_torch, run_eagerly, storage_of, under_meta, unobserved
 from loadguard.patches.arguments import Args, Function, Kwargs
-from loadguard.report import LoadError
 
 
 def _check(module: nn.Module) -> None:
@@ -55,7 +55,7 @@ def _check_whole(module: nn.Module, root: nn.Module) -> None:
     with plain_torch():
         empty = {id(slot.tensor) for slot in unfilled if not slot.tensor.is_meta}
         if shards and empty and all(id(shard) in empty or not shard.to_local().numel() for shard in shards):
-            raise LoadError(findings_for(unfilled, type(root).__name__))  # a forgotten load: before any collective
+            refuse_unfilled(unfilled, type(root).__name__)  # a forgotten load: before any collective
         is_on_meta = all(weight.is_meta for weight in weights)
     for inner in unseen:
         forward_check.watch_once_more(inner)
@@ -83,12 +83,12 @@ def _check_own(module: nn.Module, root: nn.Module) -> bool:
 def _follow(module: nn.Module, root: nn.Module, unfilled: list[Slot], **then: bool) -> None:
     """Refuse a read of these tensors until the running call of `module` ends."""
 
-    def findings() -> Any:
+    def refuse(error: Exception | None) -> None:
         with plain_torch():
             named = {id(slot.tensor): slot for slot in unfilled}
             now = unfilled_slots(root, slots(root))
             ours = {id(slot.tensor) for slot in now}
-            return findings_for([*now, *(s for key, s in named.items() if key not in ours)], type(root).__name__)
+            refuse_unfilled([*now, *(s for key, s in named.items() if key not in ours)], type(root).__name__, error)
 
     def end(*_: Any) -> None:
         uses.close()
@@ -102,7 +102,7 @@ def _follow(module: nn.Module, root: nn.Module, unfilled: list[Slot], **then: bo
                 handle.remove()
 
     run_eagerly(end)
-    uses = Uses((slot.tensor for slot in unfilled), findings)
+    uses = Uses((slot.tensor for slot in unfilled), refuse)
     handles: list[Any] = []
     handles.append(module.register_forward_hook(end, always_call=True))
 
@@ -115,7 +115,7 @@ def _refuse_in_doubt(owner: nn.Module) -> None:
     with plain_torch():
         lost = list(filter(forward_check.is_in_doubt, unfilled_slots(owner, slots(owner, recurse=False))))
         if lost and not all(weight.is_meta for weight in owner.parameters()):
-            raise LoadError(findings_for(lost, type(owner).__name__))
+            refuse_unfilled(lost, type(owner).__name__)
 
 
 def reduce_ex(self: nn.Module, protocol: int) -> Any:
@@ -123,11 +123,16 @@ def reduce_ex(self: nn.Module, protocol: int) -> Any:
     reduced = super(nn.Module, self).__reduce_ex__(protocol)
     if not self.__dict__.get("_forward_pre_hooks") or sys._getframe(1).f_globals is vars(copy):
         return reduced
-    state = reduced[2] if isinstance(reduced, tuple) and len(reduced) > 2 else None
-    if not (isinstance(state, dict) and "_forward_pre_hooks" in state and forward_check.is_watched(self)):
+    if not (isinstance(reduced, tuple) and forward_check.is_watched(self)):
         return reduced
-    hooks = forward_check.hooks_without_check(state["_forward_pre_hooks"])
-    return *reduced[:2], {**state, "_forward_pre_hooks": hooks}, *reduced[3:]
+    # The state is the third item, or for a module with a `__reduce__` of its own one of the arguments.
+    return reduced[0], tuple(map(_without_check, reduced[1])), *map(_without_check, reduced[2:])
+
+
+def _without_check(state: Any) -> Any:
+    if not (isinstance(state, dict) and "_forward_pre_hooks" in state):
+        return state
+    return {**state, "_forward_pre_hooks": forward_check.hooks_without_check(state["_forward_pre_hooks"])}
 
 
 def compile_frame(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:

@@ -21,7 +21,8 @@ from loadguard.core.notes import note_of
 from loadguard.core.tensors import is_on_meta, like, plain_torch, storage_of, unobserved
 from loadguard.patches.arguments import Function
 from loadguard.patches.shortcuts import torch_load
-from loadguard.report import Finding, LoadError
+from loadguard.refusal import refuse
+from loadguard.report import Finding
 
 
 def load(wrapped: Function, model: nn.Module, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -117,7 +118,7 @@ def _refuse_offloaded(model: nn.Module, on_meta: list[Slot], state: Mapping[str,
     if names := [slot.name for slot in on_meta if id(slot.module) in offloaded and _is_real(state.get(slot.name))]:
         cause = "offloaded and on the meta device, so the next forward would bring the old values back"
         remedy = "Load the weights before the model is offloaded, or remove its hooks first."
-        raise LoadError(Finding("meta", name, cause, remedy, type(model).__name__) for name in names)
+        refuse(Finding("meta", name, cause, remedy, type(model).__name__) for name in names)
 
 
 def _make_room(repair: Repair, on_meta: list[Slot], state: Mapping[str, Any], strict: bool) -> None:
@@ -143,10 +144,11 @@ def _with_memory(slot: Slot, device: torch.device, value: Any, where: str) -> Te
     """The same object if torch allows, as in an ordinary load: an optimizer may hold it already."""
     try:
         room = blank(slot, device)
-    except NotImplementedError as error:  # a quantized weight knows few operators
+    except NotImplementedError:  # a quantized weight knows few operators
         if storage_of(slot.tensor) is not None or type(value) is not type(slot.tensor):
             cause = f"on the meta device, and a {type(slot.tensor).__name__} cannot be given memory"
-            raise LoadError([Finding("meta", slot.name, cause, "Pass assign=True.", where)]) from error
+            refuse([Finding("meta", slot.name, cause, "Pass assign=True.", where)])
+            return slot.tensor
         room = like(slot.tensor, value.detach().clone())
     try:
         torch.utils.swap_tensors(slot.tensor, room)

@@ -66,7 +66,7 @@ def _finish_load_by_hand(model: nn.Module, error: NotImplementedError) -> bool:
         Repair(model, MOVE).finish()
     except LoadError as refusal:
         findings = (finding._replace(where=f"{_NO_DATA} in {finding.where}") for finding in refusal.findings)
-        raise load_error_like(error, findings) from error
+        raise load_error_like(error, findings, refusal.advice) from error
     return not any(slot.tensor.is_meta for slot in slots(model, attributes=False))
 
 

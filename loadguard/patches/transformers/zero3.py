@@ -6,14 +6,14 @@ import sys
 from collections.abc import Collection
 
 from loadguard.core.loading import loader_call
+from loadguard.core.loading.allowances import refuse_unfilled
 from loadguard.core.loading.rebuild import recipes_from
 from loadguard.core.model import markers
 from loadguard.core.model.fill import fill
-from loadguard.core.model.unfilled import findings_for, lacks_value
+from loadguard.core.model.unfilled import lacks_value
 from loadguard.core.tensors import plain_torch
 from loadguard.patches.transformers.library import modeling_utils
 from loadguard.patches.transformers.repair import PretrainedRepair
-from loadguard.report import LoadError
 
 
 def initialise(missing: Collection[str], repair: PretrainedRepair) -> None:
@@ -32,5 +32,5 @@ def initialise(missing: Collection[str], repair: PretrainedRepair) -> None:
                     twin = repair.twin() if repair.twin else []
             recipes = [(slot, recipe) for _, recipe in recipes_from(twin, [slot]) if recipe.step is not None]
             if not (repairs := fill(recipes, lambda filled: filled.tensor.device)):
-                raise LoadError(findings_for([slot], repair.where))
+                refuse_unfilled([slot], repair.where)
             loader_call.log(repair.model, repairs)

@@ -10,14 +10,9 @@ from loadguard import LoadError
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from loadguard.reproductions.tiny import Net, trained  # noqa: E402
+from loadguard.reproductions.tiny import on_meta, trained  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("guarded")
-
-
-def on_meta(build=Net):
-    with torch.device("meta"):
-        return build()
 
 
 X = torch.ones(2, 4)

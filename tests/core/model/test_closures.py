@@ -101,6 +101,26 @@ def test_an_unregistered_layer_raises_when_it_is_called(tmp_path):
         model(INPUT)
 
 
+@functools.cache
+def cached_table():
+    return table()
+
+
+def test_a_meta_tensor_in_a_global_cache_is_refused_when_it_is_read():
+    class Cached(nn.Linear):
+        def forward(self, x):
+            return nn.functional.linear(x, cached_table())
+
+    with torch.device("meta"):
+        model, _ = Cached(2, 2), cached_table()
+    model.load_state_dict(nn.Linear(2, 2).state_dict(), assign=True)
+    with pytest.raises(loadguard.LoadError, match="a tensor inside cached_table"):
+        model(INPUT)
+    assert cached_table().is_meta
+    cached_table.cache_clear()
+    assert torch.equal(model(INPUT), table() @ INPUT)
+
+
 def test_somebody_elses_meta_tensors_are_left_alone():
     with torch.device("meta"):
         other, noise = nn.LayerNorm(2), torch.randn(2)

@@ -9,14 +9,9 @@ from loadguard import LoadError
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from loadguard.reproductions.tiny import Net, require_same  # noqa: E402
+from loadguard.reproductions.tiny import on_meta, require_same  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("guarded")
-
-
-def on_meta(build=Net):
-    with torch.device("meta"):
-        return build()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])

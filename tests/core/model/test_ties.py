@@ -8,14 +8,9 @@ import pytest
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from loadguard.reproductions.tiny import Net, require_same, trained  # noqa: E402
+from loadguard.reproductions.tiny import Net, on_meta, require_same, trained  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("guarded")
-
-
-def on_meta(build=Net):
-    with torch.device("meta"):
-        return build()
 
 
 def two_values():

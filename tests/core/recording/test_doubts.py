@@ -7,14 +7,9 @@ from loadguard import LoadError
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from loadguard.reproductions.tiny import Net  # noqa: E402
+from loadguard.reproductions.tiny import on_meta  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("guarded")
-
-
-def on_meta(build=Net):
-    with torch.device("meta"):
-        return build()
 
 
 np = pytest.importorskip("numpy")
@@ -52,6 +47,12 @@ def changes_its_array():
     return table
 
 
+def writes_to_its_storage():
+    table = torch.ones(4)
+    table.untyped_storage().fill_(0)
+    return table
+
+
 def under_autocast():
     with torch.autocast("cpu"):
         return torch.ones(2, 2) / 3 @ torch.ones(2, 2)
@@ -65,6 +66,7 @@ def under_autocast():
         (fills_by_device, "acts differently on the meta device"),
         (changes_its_array, "an array was changed"),
         (under_autocast, "autocast"),
+        (writes_to_its_storage, "writes to its storage"),
     ],
 )
 def test_it_is_refused_with_the_cause_until_the_user_fills_it(make, cause, to_empty):

@@ -14,15 +14,10 @@ import pytest
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from loadguard.reproductions.tiny import Net, require_same, trained  # noqa: E402
+from loadguard.reproductions.tiny import Net, on_meta, require_same, trained  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("guarded")
 IDS = torch.tensor([1, 2])
-
-
-def on_meta(build=Net):
-    with torch.device("meta"):
-        return build()
 
 
 def assigned(eager):

@@ -12,7 +12,7 @@ from loadguard import LoadError
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from loadguard.reproductions.tiny import Net, require_same, trained, write  # noqa: E402
+from loadguard.reproductions.tiny import Net, on_meta, require_same, trained, write  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("guarded")
 IDS = torch.tensor([1, 2])
@@ -32,11 +32,6 @@ class Rich(Net):
         self.helper = types.SimpleNamespace(table=torch.arange(3))
         self.first_row = self.embed.weight.data[1]
         self.decayed = [self.embed.weight]
-
-
-def on_meta(build=Net):
-    with torch.device("meta"):
-        return build()
 
 
 def with_empty_weights(build, **options):

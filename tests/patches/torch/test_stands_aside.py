@@ -2,6 +2,7 @@
 
 import gc
 import io
+import pickle
 import sys
 import weakref
 from pathlib import Path
@@ -14,14 +15,9 @@ from loadguard import LoadError
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from loadguard.reproductions.tiny import Net, require_same, trained  # noqa: E402
+from loadguard.reproductions.tiny import Net, on_meta, require_same, trained  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("guarded")
-
-
-def on_meta(build=Net):
-    with torch.device("meta"):
-        return build()
 
 
 def our_calls(action):
@@ -157,6 +153,26 @@ def test_the_pickle_of_an_unfilled_model_names_nothing_of_ours(build, to_empty):
     assert b"loadguard" not in file.getvalue()
     with pytest.raises(LoadError):
         model(torch.ones(1, 2))
+
+
+def test_nor_does_the_pickle_of_its_traced_graph():
+    assert b"loadguard" not in pickle.dumps(torch.fx.symbolic_trace(on_meta(Scaled)))
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(3))
+
+    def forward(self, x):
+        return x * self.scale
+
+
+def test_to_empty_keeps_a_buffer_in_inference_mode():
+    with torch.inference_mode():
+        model = nn.Module()
+        model.register_buffer("ones", torch.ones(1).expand(5))
+        assert model.to_empty(device="cpu").ones.tolist() == [1] * 5
 
 
 @pytest.mark.skipif(torch.__version__ < "2.4", reason="it was pickled by a later torch")
