@@ -22,6 +22,7 @@ class Finding(NamedTuple):
 
 
 repair_listeners: list[Callable[[tuple[Finding, ...]], None]] = []  # told of each load, whatever logging is set to
+to_empty_listeners: list[Callable[[Any, Sequence[Finding]], None]] = []  # told of the model too, after `to_empty`
 
 
 def printable(text: str) -> str:

@@ -27,7 +27,7 @@ from loadguard.core.model.ties import Ties, follow_replaced
 from loadguard.core.model.unfilled import findings_for, lacks_value, recipe_of, unfilled_slots
 from loadguard.core.tensors import plain_torch, storage_of
 from loadguard.refusal import EVERYTHING, is_named, matches, refuse
-from loadguard.report import Finding
+from loadguard.report import Finding, to_empty_listeners
 
 Which = Callable[[Slot], bool]
 
@@ -145,6 +145,8 @@ class Repair:
         left = due + waiting + hidden
         forward_check.watch(self.model, left, (None if left else self.modules) if self.recurse else [self.model])
         loader_call.log(self.model, findings)
+        for listener in list(to_empty_listeners) if self.policy is TO_EMPTY else ():
+            listener(self.model, findings)
         allowances.remember(left)
         allowances.refuse_unfilled(filter(self.policy.raises, due), self.where)
         refuse(warned, [EVERYTHING])
