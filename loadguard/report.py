@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 NAMES_SHOWN = 5
 
 # Repairs of these kinds go beyond an exact restoration, so they are logged as warnings.
-INEXACT_REPAIRS = frozenset({"renamed", "drawn", "untied"})
+INEXACT_REPAIRS = frozenset({"renamed", "drawn", "untied", "scaled"})
 
 
 class Finding(NamedTuple):

@@ -57,6 +57,13 @@ _TRANSFORMERS_LOADER = (
         after=_TRANSFORMERS,
     ),
 )
+_READ_FILE = _on_transformers("load_state_dict", "loader:read_file", "checkpoint_file")
+_SHARDED_LOADER = tuple(
+    Target(
+        module, "load_sharded_checkpoint", "transformers.resume:load_sharded_checkpoint", ("model", "folder"), versions
+    )
+    for module, versions in ((_TRANSFORMERS, "<5"), ("transformers.trainer_utils", ">=5"))
+)
 _CONVERT = Target(
     _CORE_LOADING,
     "convert_and_load_state_dict_in_model",
@@ -393,10 +400,37 @@ PATCHES = (
         {"transformers": "", "diffusers": "", "accelerate": ""},
         (
             *_TRANSFORMERS_LOADER,
-            _on_transformers("load_state_dict", "loader:read_file", "checkpoint_file"),
+            _READ_FILE,
             *_DIFFUSERS_LOADER,
             *_ACCELERATE_LOADER,
         ),
+    ),
+    Patch(
+        "partial-fit",
+        "Part of a model is random while saved tensors that fit it go unused, or fp8 codes lose their scales.",
+        {"torch": ""},
+        (
+            _LOAD_STATE_DICT,
+            *_TRANSFORMERS_LOADER,
+            _READ_FILE,
+            *_DIFFUSERS_LOADER,
+            *_ACCELERATE_LOADER,
+            *_SHARDED_LOADER,
+        ),
+        needs=("state-dict-keys", "pretrained-keys-4", "pretrained-keys-5", "pretrained-tensors", "diffusers-tensors"),
+    ),
+    Patch(
+        "trainer-resume",
+        "Trainer resumes a vision-language model or a mixture of experts without the weights that it saved.",
+        {"transformers": ">=4.52"},
+        (
+            *_SHARDED_LOADER,
+            *(
+                Target("transformers.trainer", f"Trainer.{name}", "transformers.resume:load_from_checkpoint")
+                for name in ("_load_from_checkpoint", "_load_best_model")
+            ),
+        ),
+        needs=("partial-fit",),
     ),
     Patch(
         "load-threads",

@@ -16,6 +16,7 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _INDEX = re.compile(r"\.index(\.[^./]+)*\.json$")
 _SHARD = re.compile(r"-\d+-of-\d+")
 _MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
+_DEEPEST_SUBFOLDER = 3
 _AGAIN = "Download or save it again."
 
 
@@ -114,26 +115,34 @@ def lost_keys(files: Mapping[str, Collection[str] | None]) -> tuple[dict[str, st
     Each file comes with its keys if it was read already. Of the others only a safetensors header is looked at.
     """
     read = {file: keys for file, keys in files.items() if keys is not None}
-    shards = {path.name: path for path in map(Path, files)}
-    if len(shards) < 2 and not any(map(_SHARD.search, shards)):
+    shards = set(map(Path, files))
+    if len(shards) < 2 and not any(_SHARD.search(shard.name) for shard in shards):
         return {}, set()
-    folder = next(iter(shards.values())).parent
-    for index in sorted(path for path in folder.glob("*.json") if _INDEX.search(path.name)):
-        try:
-            promised = _weight_map(index)
-        except (ValueError, OSError):
-            continue  # not the index that the library has just read
-        if not set(promised.values()) >= set(shards):
-            continue
-        present = set().union(*read.values())
-        read_names = {Path(file).name for file in read}
-        for shard in {shard for key, shard in promised.items() if key not in present} - read_names:
-            if shard.endswith(".safetensors"):
-                present.update(safetensors_keys(folder / shard))
-            else:
-                present.update(key for key in promised if promised[key] == shard)
-        return {key: str(folder / shard) for key, shard in promised.items() if key not in present}, present
+    # An index may name its shards by a path into a subfolder.
+    for folder in list(min(shards).parents)[:_DEEPEST_SUBFOLDER]:
+        for index in sorted(path for path in folder.glob("*.index*.json") if _INDEX.search(path.name)):
+            try:
+                promised = _weight_map(index)
+            except (ValueError, OSError):
+                continue  # not the index that the library has just read
+            if {folder / shard for shard in set(promised.values())} >= shards:
+                return _lost_from(promised, folder, read)
     return {}, set()
+
+
+def _lost_from(
+    promised: dict[str, str], folder: Path, read: Mapping[str, Collection[str]]
+) -> tuple[dict[str, str], set[str]]:
+    present = set().union(*read.values())
+    were_read = set(map(Path, read))
+    for shard in {shard for key, shard in promised.items() if key not in present}:
+        if folder / shard in were_read:
+            continue
+        if shard.endswith(".safetensors"):
+            present.update(safetensors_keys(folder / shard))
+        else:
+            present.update(key for key in promised if promised[key] == shard)
+    return {key: str(folder / shard) for key, shard in promised.items() if key not in present}, present
 
 
 def lost_key_findings(lost: dict[str, str], where: str) -> list[Finding]:

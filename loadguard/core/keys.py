@@ -9,7 +9,7 @@ from loadguard.report import Finding
 
 # The child names that torch's own wrappers add: (Distributed)DataParallel, compile, checkpointing and FSDP.
 _UNSAVED_WRAPPERS = frozenset({"_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_fpw_module"})  # not in keys
-WRAPPERS = _UNSAVED_WRAPPERS | {"module", "_orig_mod"}
+WRAPPERS = _UNSAVED_WRAPPERS | {"module", "_orig_mod", "base_layer"}  # and the layer inside an adapter of peft's
 
 Levels = Collection[tuple[str, str]]  # (module path, segment): a level that checkpoints may have or lack there
 

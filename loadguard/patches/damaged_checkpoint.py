@@ -30,7 +30,7 @@ def explained(where: str, source: object) -> Iterator[None]:
 
 
 def check_index(repair: LoaderRepair) -> None:
-    lost, present = damaged_files.lost_keys(repair.call.files) if is_on("damaged-checkpoint") else ({}, set())
+    lost, present = damaged_files.lost_keys(repair.call.saved.files) if is_on("damaged-checkpoint") else ({}, set())
     if not lost:
         return
     # An index may name a tied head or an old buffer that the model does not need.

@@ -33,7 +33,9 @@ def read_file(wrapped: Function, args: Args, kwargs: Kwargs) -> Any:
     call = loader_call.current()
     if call is None or not isinstance(state, dict) or (args and state is args[0]):
         return state
-    call.note_read(str(args[0] if args else kwargs["checkpoint_file"]), state)
+    call.saved.note_read(str(args[0] if args else kwargs["checkpoint_file"]), state, lambda: wrapped(*args, **kwargs))
+    if call.on_read:
+        return call.on_read(state)
     if call.repairs and call.fits_files and call.repairs_tensors:
         return call.repairs[-1].fit_keys(state, lambda: levels(call.repairs[-1].model))
     return state

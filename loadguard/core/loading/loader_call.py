@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -12,6 +12,7 @@ from torch import nn
 from loadguard.core import per_thread
 from loadguard.core.call_stack import constructors_running
 from loadguard.core.dtype_lock import DefaultDtypeLock
+from loadguard.core.saved_tensors import SavedTensors
 from loadguard.core.tensors import under_meta
 from loadguard.report import Finding, log_repairs
 
@@ -40,7 +41,8 @@ class LoaderCall:
         self.is_shapes_only = under_meta() or per_thread.is_replaced(per_thread.REGISTER_PARAMETER)
         self.repairs: list[Any] = []  # a LoaderRepair for each model
         self.findings: list[Finding] = []
-        self.files: dict[str, Collection[str] | None] = {}  # with their keys as they were read, once they are
+        self.saved = SavedTensors()
+        self.on_read: Callable[[Any], Any] | None = None  # may change each state dict that is read
         self.skipped_init: set[type] = set()  # the types of the real tensors whose initialiser was skipped
         self.is_reading = False  # the library is putting tensors into the model, and needs no help from torch's patches
         self.dtype_lock = DefaultDtypeLock(restores=True)  # a loader may have noted another thread's dtype to put back
@@ -69,7 +71,8 @@ class LoaderCall:
     def _leave(self, outer: LoaderCall | None) -> None:
         _thread.call = outer
         self.dtype_lock.release(has_failed=True)
-        self.repairs = []  # they point back to this call, and the model must not wait for the cycle collector
+        # These point back to this call, and the model must not wait for the cycle collector.
+        self.repairs, self.on_read = [], None
 
     def reading(self, reader: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -81,10 +84,6 @@ class LoaderCall:
     def is_in_constructor(self) -> bool:
         """Whether a constructor that this load called is running. One that called this load does not count."""
         return constructors_running() > self._outer_constructors
-
-    def note_read(self, file: str, keys: Iterable[str]) -> None:
-        if self.files.get(file) is None:
-            self.files[file] = list(keys)
 
 
 class _Thread(threading.local):

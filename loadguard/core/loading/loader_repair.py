@@ -8,18 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from loadguard.core import unknown_wrappers
 from loadguard.core.dtype_lock import DefaultDtypeLock
-from loadguard.core.keys import Levels, rematch, rerouted
-from loadguard.core.loading import forward_check
+from loadguard.core.keys import Levels, rematch, rerouted, route
+from loadguard.core.loading import account, accounting, forward_check
 from loadguard.core.loading.loader_call import LoaderCall, log
 from loadguard.core.loading.rebuild import build_twin, recipes_from
 from loadguard.core.loading.repair import LEAVE_EMPTY, Policy, Repair
 from loadguard.core.model import markers
+from loadguard.core.model.body import body_among
 from loadguard.core.model.fill import device_finder, fill
 from loadguard.core.model.slots import SAVED, Slot, all_modules, slots
-from loadguard.core.model.unfilled import unfilled_slots
+from loadguard.core.model.unfilled import lacks_value, unfilled_slots
 from loadguard.core.tensors import plain_torch, same_values
-from loadguard.report import Finding, LoadError
+from loadguard.gates import is_on
 
 
 class LoaderRepair(Repair):
@@ -40,7 +42,11 @@ class LoaderRepair(Repair):
         self.call, self.checks = call, checks
         self.names = {slot.name: slot for slot in self.before if slot.kind in SAVED}
         self.was_built_on_meta = any(slot.tensor is not None for slot in self.names.values())
-        self.routes: dict[str, str] = {}  # key -> name, as far as the checkpoint's keys are known
+        self.keys: dict[str, None] = {}  # of the checkpoint, as far as they are known
+        self.routes: dict[str, str] = {}  # key -> name
+        self.resized: Collection[str] = ()  # the names whose saved tensor has another shape
+        self.is_quantized = False  # a quantizer reads the keys, in a way of its own
+        self.is_settled = False
         self.rename: Callable[[str], str] = str  # the library's own renaming of keys
         self.is_whole = False
         with plain_torch():
@@ -56,6 +62,9 @@ class LoaderRepair(Repair):
             return []
         for check in self.checks:
             check(self)
+        if is_on("partial-fit") and not (self.is_settled or self.call.is_shapes_only):
+            self.is_settled = True
+            self._settle_account()
         if not self.call.repairs_tensors:
             return []
         self.ties.restore_kept_apart()
@@ -63,6 +72,28 @@ class LoaderRepair(Repair):
         left = super().finish(**options)
         self.is_whole = not left
         return left
+
+    def _settle_account(self) -> None:
+        unused = [key for key in self.keys if key not in self.routes]
+        parts = self.call.saved, self.routes, unused, self.find_missing(), self.where, self.rename, self.resized
+        books = accounting.Accounting(self.model, *parts)
+        if not self.is_quantized:
+            books.run_load_hooks(self.call, self.device_map)
+            books.apply_scales(self.names)
+            books.refuse_partial_fit()
+        account.keep(self.model, books.account())
+
+    def find_missing(self) -> set[str]:
+        """The saved tensors that no key has filled."""
+        unrouted = self.names.keys() - self.routes.values()
+        with plain_torch():
+            if self.was_built_on_meta or not self.keys:
+                return {name for name in unrouted if lacks_value(self.names[name].now().tensor)}
+        return unrouted
+
+    def refuse_placeholders(self, like: Exception | None = None) -> None:
+        if is_on("partial-fit") and not self.is_quantized:
+            accounting.refuse_placeholders(self.call.saved, self.routes, dict(self.saved_now()), self.where, like)
 
     def place(self, device_map: Mapping[str, Any]) -> None:
         """The loader has only now worked out its device map."""
@@ -82,16 +113,47 @@ class LoaderRepair(Repair):
     def saved_now(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, tensor) for name, slot in self.names.items() if (tensor := slot.current()) is not None)
 
-    def add_routes(self, routes: Mapping[str, str], rename: Callable[[str], str]) -> None:
+    def route(
+        self, keys: Collection[str], names: Collection[str], rename: Callable[[str], str], levels: Callable[[], Levels]
+    ) -> dict[str, str]:
+        """key -> name for a whole checkpoint of a model that has a `base_model_prefix`."""
+        prefix = self.model.base_model_prefix
+        routes = route(keys, names, rename, prefix, levels)
+        routes = self._past_unknown_wrappers(keys, routes, lambda bare: route(bare, names, rename, prefix, levels))
+        ours = {
+            key: name
+            for key, name in routes.items()
+            if key != name and rename(key).removeprefix(f"{prefix}.") != name.removeprefix(f"{prefix}.")
+        }
+        # An old head of another size stays unused, as it does without us. In the body, the library's error is due.
+        heads = {*ours.values()} - body_among(self.model, ours.values())
+        for key, name in ((key, name) for key, name in ours.items() if name in heads and name in self.names):
+            if (entry := self.call.saved.entry(key)) and entry.shape != accounting.shape_of(self.names[name].current()):
+                del routes[key]
+        return routes
+
+    def _past_unknown_wrappers(self, keys: Collection[str], routes: dict[str, str], route: Any) -> dict[str, str]:
+        if len(routes) == len(keys) or not is_on("partial-fit"):
+            return routes
+        body = body_among(self.model, self.names.keys() - {*self.routes.values(), *routes.values()})
+        body -= {name for group in self.ties.groups for name in group}  # a checkpoint has any one of these
+        return unknown_wrappers.reroute(keys, routes, self.names, body, route) if body else routes
+
+    def add_routes(self, keys: Collection[str], routes: Mapping[str, str], rename: Callable[[str], str]) -> None:
+        self.keys.update(dict.fromkeys(keys))
         self.routes.update(routes)
         self.rename = rename
 
     def fit_keys(self, state: Any, levels: Callable[[], Levels]) -> Any:
         """Fit the keys of one file or state dict to the model, in place, for a loader that takes keys as they are."""
         routes = self.routes
+        self.keys.update(dict.fromkeys(state))
         if strays := [key for key in state if key not in self.names and key not in routes]:
             taken = {*routes.values(), *(key for key in state if key in self.names)}
             pairs = rematch(strays, self.names.keys() - taken, taken, levels())
+            known = {key: key for key in state if key in self.names} | pairs
+            known = self._past_unknown_wrappers(state, known, lambda bare: {k: k for k in bare if k in self.names})
+            pairs = {key: name for key, name in known.items() if key != name}
             pairs = {key: name for key, name in pairs.items() if fits(state[key], self.names[name].current())}
             log(self.model, rerouted(pairs))
             routes.update(pairs)
@@ -102,21 +164,17 @@ class LoaderRepair(Repair):
         state.update(self.ties.with_every_name(state, set(routes.values())))
         return state
 
-    def require_match(self, keys: Collection[str]) -> None:
-        """A checkpoint of which no key fits would give a random model."""
-        if keys and self.names and not self.routes and not self._renames_keys_itself():
-            example = next(iter(self.names))
-            cause = f"no key of the checkpoint names a tensor of the model, which has names like {example}"
-            remedy = "Check that the checkpoint is for this class, or rename its keys."
-            raise LoadError(Finding("unmatched", key, cause, remedy, self.where) for key in keys)
-
-    def _renames_keys_itself(self) -> bool:
-        """The loaders for a model with real weights run its hooks and overrides, which may take any keys."""
-        return not self.was_built_on_meta and any(map(reads_keys_itself, all_modules(self.model)))
-
-
-def reads_keys_itself(module: nn.Module) -> bool:
-    return bool(module._load_state_dict_pre_hooks) or not module._load_from_state_dict.__module__.startswith("torch.")
+    def require_match(self) -> None:
+        """A checkpoint of which no key fits would give a random model. Load hooks may yet take any keys."""
+        is_saved = self.keys or self.call.saved.files
+        if (
+            is_saved
+            and self.names
+            and not self.routes
+            and not any(map(accounting.reads_keys_itself, all_modules(self.model)))
+        ):
+            accounting.refuse_no_match(self.keys, self.names, self.where)
+            self.is_settled = True  # it is allowed
 
 
 def fits(value: Any, tensor: Any) -> bool:

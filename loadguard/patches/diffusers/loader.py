@@ -18,10 +18,10 @@ from loadguard.core.model.unfilled import findings_for
 from loadguard.gates import is_on, takes_shortcuts
 from loadguard.patches import damaged_checkpoint, load_threads, pretrained
 from loadguard.patches.arguments import Args, Function, Kwargs, named, source_of
-from loadguard.patches.diffusers import clip_single_file
+from loadguard.patches.diffusers import clip_single_file, scaled_file
 from loadguard.patches.shortcuts import diffusers_load
 from loadguard.patches.transformers.library import levels
-from loadguard.report import load_error_like
+from loadguard.refusal import refuse
 
 
 def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
@@ -40,7 +40,9 @@ def _naming_missing_weights(wrapped: Function, /, *args: Any, **kwargs: Any) -> 
             repair = call.repairs[0]
             read = set(repair.routes.values())
             if lacking := [slot for name, slot in repair.names.items() if slot.tensor is not None and name not in read]:
-                raise load_error_like(error, findings_for(lacking, repair.where)) from error
+                refuse(findings_for(lacking, repair.where), like=error)
+                call.repairs.clear()
+                return wrapped(*args, **{**kwargs, "low_cpu_mem_usage": False})  # they are allowed
         raise
 
 
@@ -52,7 +54,12 @@ def from_single_file(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -
         if is_on("load-threads"):
             steps.enter_context(load_threads.locking_the_default_dtype())
         source = outer.source if outer and isinstance(source, dict) else source
-        return LoaderCall(source, repairs_tensors=is_on("diffusers-tensors")).run(wrapped, *args, **kwargs)
+        call = LoaderCall(source, kwargs, repairs_tensors=is_on("diffusers-tensors"))
+        if is_on("partial-fit"):
+            call.on_read = decoded = functools.partial(scaled_file.decoded, call, cls)
+            kwargs = {key: decoded(v) if key.startswith("pretrained_model_") else v for key, v in kwargs.items()}
+            args = (*map(decoded, args[:1]), *args[1:])
+        return call.run(wrapped, *args, **kwargs)
 
 
 def load_component(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
@@ -78,15 +85,29 @@ def from_config(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any
     model = DefaultDtypeLock().around(build) if is_on("load-threads") else build()
     call = loader_call.current()
     if call and isinstance(model, nn.Module) and not call.is_in_constructor() and not loader_call.repair_of(model):
-        policy = PRETRAINED_WITH_NEW_WEIGHTS if call.options.get("ignore_mismatched_sizes") else PRETRAINED
-        checks = (damaged_checkpoint.check_index, _require_match) if call.fits_files else ()
+        resizes = call.fits_files and call.options.get("ignore_mismatched_sizes")
+        policy = PRETRAINED_WITH_NEW_WEIGHTS if resizes else PRETRAINED
+        checks = (damaged_checkpoint.check_index, _check_keys) if call.fits_files else ()
         LoaderRepair(call, model, policy, checks=checks, build=build)
     return model
 
 
-def _require_match(repair: LoaderRepair) -> None:
+def _check_keys(repair: LoaderRepair) -> None:
+    model = repair.model
+    repair.is_quantized = "quantization_config" in model.config
+    # diffusers renames the attention layers of old checkpoints itself, in the dict that it is given.
+    strays = {key: key for key in repair.keys if key not in repair.routes}
+    for name in ("_fix_state_dict_keys_on_load", "_convert_deprecated_attention_blocks") if strays else ():
+        getattr(type(model), name, lambda *_: None)(model, strays)
+    repair.routes.update((key, name) for name, key in strays.items() if name in repair.names)
     if repair.call.repairs_tensors:
-        repair.require_match([key for keys in repair.call.files.values() for key in keys or ()])
+        repair.require_match()
+    if repair.call.options.get("ignore_mismatched_sizes"):
+        entries = ((name, repair.call.saved.entry(key)) for key, name in repair.routes.items())
+        repair.resized = [
+            name for name, entry in entries if entry and entry.shape != repair.names[name].now().tensor.shape
+        ]
+        repair.refuse_placeholders()
 
 
 def read_file(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
@@ -104,5 +125,7 @@ def load_into_meta(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> An
     model = arguments["model"]
     if not call.fits_files:
         repair = loader_call.repair_of(model) or LoaderRepair(call, model, PRETRAINED)
+        repair.is_quantized = arguments.get("hf_quantizer") is not None
+        call.saved.note(arguments["state_dict"])
         arguments["state_dict"] = repair.fit_keys(dict(arguments["state_dict"]), lambda: levels(model))
     return wrapped(**(diffusers_load.set_weights(arguments) if takes_shortcuts("diffusers") else arguments))

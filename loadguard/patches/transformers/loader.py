@@ -27,6 +27,7 @@ from loadguard.patches.transformers import (
     zero3,
 )
 from loadguard.patches.transformers.repair import PretrainedRepair
+from loadguard.report import LoadError
 
 
 def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs) -> Any:
@@ -41,18 +42,28 @@ def load_model(wrapped: Function, _: Any, args: Args, kwargs: Kwargs) -> Any:
     call.dtype_lock.release()
     arguments = named(wrapped, args, kwargs)
     if arguments["state_dict"] is None:
-        call.files.update({file: call.files.get(file) for file in library.files_of(arguments)})
+        call.saved.files.update({file: call.saved.files.get(file) for file in library.files_of(arguments)})
+    elif not call.saved.files:
+        call.saved.given = dict(arguments["state_dict"])
     if holds(IS_VERSION_5):
         config = arguments["load_config"]
         repair = PretrainedRepair(call, arguments["model"], config.device_map, config.dtype, config.hf_quantizer)
         result = call.reading(wrapped, *args, **kwargs)
         outcome = result[0] if isinstance(result, tuple) else result
         missing = set(outcome.missing_keys)
+        repair.note_outcome(lambda: outcome.missing_keys, outcome.mismatched_keys)
         if call.repairs_tensors:
             pretrained_tensors_5.settle_ties(repair, outcome)
     else:
         repair = pretrained_tensors_4.begin(call, arguments)
-        result = call.reading(pretrained_keys_4.load, repair, wrapped, arguments)
+        try:
+            result = call.reading(pretrained_keys_4.load, repair, wrapped, arguments)
+        except (RuntimeError, ValueError) as error:
+            if not isinstance(error, LoadError):
+                repair.refuse_placeholders(error)
+            raise
+        reported = result[1]
+        repair.note_outcome(lambda: reported, result[3])
         missing = repair.names.keys() - repair.routes.values()
         if call.repairs_tensors:
             pretrained_tensors_4.after_reading(repair)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -12,7 +10,7 @@ from torch import nn
 from loadguard.catalogue import behaviours
 from loadguard.core import per_thread
 from loadguard.core.damaged_files import safetensors_keys
-from loadguard.core.keys import rerouted, route
+from loadguard.core.keys import rerouted
 from loadguard.core.loading import loader_call
 from loadguard.core.model.fill import give_memory
 from loadguard.core.model.slots import Slot
@@ -20,14 +18,8 @@ from loadguard.core.tensors import CPU
 from loadguard.gates import holds, is_on
 from loadguard.patches.arguments import Function, Kwargs
 from loadguard.patches.transformers import library
+from loadguard.patches.transformers.conversions import renaming_in_4
 from loadguard.patches.transformers.repair import PretrainedRepair
-
-_LEGACY_NAMES = {
-    "beta": "bias",
-    "gamma": "weight",
-    "weight_g": "parametrizations.weight.original0",
-    "weight_v": "parametrizations.weight.original1",
-}
 
 
 class _Settled(str):
@@ -74,25 +66,6 @@ def _keys_at_hand(call: Kwargs) -> list[str] | None:
     return safetensors_keys(file) if file.endswith(".safetensors") else None
 
 
-def _stock_renaming(model: Any, call: Kwargs) -> Callable[[str], str]:
-    fix = getattr(model, "_fix_state_dict_key_on_load", _fix_before_4_48)
-    patterns = call.get("key_mapping") or {}
-
-    def rename(key: str) -> str:
-        key = fixed[0] if isinstance(fixed := fix(key), tuple) else fixed
-        for pattern, replacement in patterns.items():
-            key, count = re.subn(pattern, replacement, key)
-            if count:
-                break
-        return key
-
-    return functools.cache(rename)
-
-
-def _fix_before_4_48(key: str) -> str:
-    return next((key.replace(old, new) for old, new in _LEGACY_NAMES.items() if old in key), key)
-
-
 def _drops_weight_norm(call: Kwargs) -> bool:
     """Before 4.45 only a hook of torch's renames `weight_g`, and the loader for meta models does not run hooks."""
     return bool(call.get("low_cpu_mem_usage")) and holds(behaviours.RENAMES_WEIGHT_NORM_IN_A_HOOK)
@@ -110,7 +83,7 @@ def _stock_routes(renamed: Mapping[str, str], names: Mapping[str, Any], model: A
 
 def _load(repair: PretrainedRepair, wrapped: Function, call: Kwargs, keys: list[str]) -> Any:
     model, names = call["model"], repair.names
-    rename = _stock_renaming(model, call)
+    rename = renaming_in_4(model, call.get("key_mapping"))
     stock = _stock_routes({key: rename(key) for key in keys}, names, model)
     if _drops_weight_norm(call):
         stock = {key: name for key, name in stock.items() if not key.endswith(("weight_g", "weight_v"))}
@@ -120,14 +93,14 @@ def _load(repair: PretrainedRepair, wrapped: Function, call: Kwargs, keys: list[
         stems = {key: key[:-2] for key in as_saved if key.endswith(("weight_g", "weight_v"))}
         stock |= {key: as_saved[key] for key, stem in stems.items() if rename(stem) == stem}
     if not is_on("pretrained-keys-4"):
-        repair.add_routes(stock, rename)
+        repair.add_routes(keys, stock, rename)
         return wrapped(**call)
-    routes = route(keys, names, rename, model.base_model_prefix, lambda: library.levels(model))
+    routes = repair.route(keys, names, rename, lambda: library.levels(model))
     changed = {key: name for key, name in routes.items() if stock.get(key) != name}
     unused = [key for key in keys if key not in routes]
     is_right = not (changed or _trips_over(unused, names, call) or _mistakes_the_model(names, call))
-    repair.add_routes(stock if is_right else routes, rename)
-    repair.require_match(keys)
+    repair.add_routes(keys, stock if is_right else routes, rename)
+    repair.require_match()
     _give_scalars_memory([slot for slot in names.values() if slot.tensor is not None], set(repair.routes.values()))
     if is_right:
         return wrapped(**call)

@@ -10,7 +10,7 @@ from typing import Any
 from loadguard.catalogue.behaviours import UNDOES_A_RENAMING_TO_NOWHERE
 from loadguard.core import per_thread
 from loadguard.core.damaged_files import safetensors_keys
-from loadguard.core.keys import rerouted, route
+from loadguard.core.keys import rerouted
 from loadguard.core.loading import loader_call
 from loadguard.gates import holds
 from loadguard.patches.arguments import Args, Function, Kwargs, named
@@ -21,8 +21,8 @@ from loadguard.patches.transformers.repair import PretrainedRepair
 def routed(repair: PretrainedRepair, call: Kwargs) -> contextlib.AbstractContextManager[None]:
     keys = call["state_dict"].keys()
     router = _Router(repair, keys, call["load_config"].weight_mapping)
-    repair.add_routes(router.routes, router.rename)
-    repair.require_match(keys)
+    repair.add_routes(keys, router.routes, router.rename)
+    repair.require_match()
     loader_call.log(repair.model, rerouted(router.changed))
     return router.in_use()
 
@@ -64,7 +64,7 @@ class _Router:
         is_stateful = any(type(t).__name__ not in ("WeightRenaming", "PrefixChange") for t in renamings)
         ordered = sorted(keys, key=core.dot_natural_key) if is_stateful else list(keys)
         self.prefix = model.base_model_prefix
-        self.routes = route(ordered, self.names, rename, self.prefix, lambda: library.levels(model))
+        self.routes = repair.route(ordered, self.names, rename, lambda: library.levels(model))
         self.taken = set(self.routes.values())
         self.changed = {}
         for key in ordered:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from torch import nn
@@ -35,11 +35,29 @@ class PretrainedRepair(LoaderRepair):
         self.awaits_broadcast = awaits_broadcast()
         self.reads_everything = reads_everything
         self.has_marked_missing = False
+        self.reported_missing: Callable[[], Collection[str]] = tuple
         self.prefilled: list[tuple[Finding, Slot, int]] = []  # with the count of writes that each had then
         policy = PARTIAL if self.awaits_broadcast else PRETRAINED_WITH_NEW_WEIGHTS
         build = _builder(model) if has_twin or self.is_partitioned else None
         options = {"device_map": device_map, "fetch": fetch}
         super().__init__(call, model, policy, checks=[check_index], build=build, dtype=dtype, **options)
+        self.is_quantized = bool(getattr(quantizer, "pre_quantized", False))
+
+    def note_outcome(self, missing: Callable[[], Collection[str]], resized: Collection[Any]) -> None:
+        """What transformers reports, which knows its conversions and the keys that a class lets it ignore."""
+        self.reported_missing = missing
+        self.resized = self._named(name if isinstance(name, str) else name[0] for name in resized)
+        if self.resized:
+            self.refuse_placeholders()
+
+    def find_missing(self) -> set[str]:
+        return self._named(self.reported_missing()).difference(self.routes.values())
+
+    def _named(self, reported: Iterable[str]) -> set[str]:
+        """Version 4 reports names as the checkpoint would have them."""
+        prefix = f"{self.model.base_model_prefix}."
+        forms = ((name, prefix + name, name.removeprefix(prefix)) for name in reported)
+        return {next((name for name in each if name in self.names), "") for each in forms} - {""}
 
     def before_filling(self, step: Callable[[Any], None]) -> None:
         self.checks = [*self.checks, step]
