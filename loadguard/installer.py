@@ -152,9 +152,11 @@ def _wrap(patch: Patch, target: Target) -> Wrap | None:
             if not (target.added or "*" in target.path):
                 resolve(target)
         else:
-            importlib.import_module("torch")  # or the wrapper's own import would fire torch's hook halfway through it
+            if not target.custom:
+                importlib.import_module("torch")  # or the wrapper's import would fire torch's hook halfway through it
             module, _, name = target.wrapper.partition(":")
-            _wraps[key] = Wrap(target, getattr(importlib.import_module(f"loadguard.patches.{module}"), name))
+            wrapper = getattr(importlib.import_module(f"loadguard.patches.{module}"), name)
+            _wraps[key] = wrapper() if target.custom else Wrap(target, wrapper)
     except ShapeError:
         if target.optional or target.shortcut:
             return None

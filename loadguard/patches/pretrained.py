@@ -16,6 +16,10 @@ from loadguard.patches.transformers.library import levels
 
 def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs, **settings: bool) -> Any:
     source = source_of(args, kwargs)
+    if is_on("stale-weights"):
+        from loadguard.patches.saving.stale_weights import refuse_older_save
+
+        refuse_older_save(cls, source, kwargs)
     with contextlib.ExitStack() as steps:
         if is_on("nested-load") and nested_load.is_nested():
             kwargs = steps.enter_context(nested_load.for_real(cls, kwargs))

@@ -12,6 +12,7 @@ from loadguard.core.loading import allowances, first_use, forward_check, loader_
 from loadguard.core.loading.rebuild import recipes_from
 from loadguard.core.model import closures
 from loadguard.core.model.fill import DeviceOf, ask_modules, deliver, device_finder, fill, place_of
+from loadguard.core.model.hand_over import hand_over_all
 from loadguard.core.model.slots import (
     ATTRIBUTE,
     NON_PARAMETERS,
@@ -25,7 +26,7 @@ from loadguard.core.model.slots import (
 )
 from loadguard.core.model.ties import Ties, follow_replaced
 from loadguard.core.model.unfilled import findings_for, lacks_value, recipe_of, unfilled_slots
-from loadguard.core.tensors import plain_torch, storage_of
+from loadguard.core.tensors import plain_torch, storage_of, unobserved
 from loadguard.refusal import EVERYTHING, is_named, matches, refuse
 from loadguard.report import Finding, to_empty_listeners
 
@@ -141,6 +142,8 @@ class Repair:
                     findings += repairs + self.ties.retie()
                     due = [slot for slot in map(Slot.now, due) if lacks_value(slot.tensor)]
             due = unfilled_slots(self.model, due)  # a twin may have shown that one is meant for meta
+        with unobserved():
+            hand_over_all(self.before)
         hidden = [slot for slot in (*self.in_closures.tensors, *self.in_closures.unfillable) if slot.tensor.is_meta]
         left = due + waiting + hidden
         forward_check.watch(self.model, left, (None if left else self.modules) if self.recurse else [self.model])
