@@ -8,13 +8,14 @@ import sys
 import warnings
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 import wrapt
 
 from loadguard import gates
 from loadguard.catalogue import PATCHES, Patch, Target, library_of, within
 from loadguard.report import Finding, LoadError
-from loadguard.wrapping import ShapeError, Wrap, resolve
+from loadguard.wrapping import ShapeError, Wrap, WrapEach, resolve
 
 
 class Status(str):
@@ -34,7 +35,7 @@ class _Selected:
 
 _selected: dict[str, _Selected] = {}
 _lacking: dict[str, str] = {}  # wanted patches that are left out, each with the skipped one that it builds on
-_wraps: dict[tuple[str, str], Wrap] = {}  # each function is wrapped once, however many patches it serves
+_wraps: dict[tuple[str, str], Any] = {}  # each function is wrapped once, however many patches it serves
 _hooked: set[str] = set()  # wrapt cannot unregister a hook, so each is registered once and consults _selected
 _warned: set[str] = set()
 _strict = False
@@ -152,11 +153,11 @@ def _wrap(patch: Patch, target: Target) -> Wrap | None:
             if not (target.added or "*" in target.path):
                 resolve(target)
         else:
-            if not target.custom:
+            if target.imports_torch and not target.custom:
                 importlib.import_module("torch")  # or the wrapper's import would fire torch's hook halfway through it
             module, _, name = target.wrapper.partition(":")
             wrapper = getattr(importlib.import_module(f"loadguard.patches.{module}"), name)
-            _wraps[key] = wrapper() if target.custom else Wrap(target, wrapper)
+            _wraps[key] = wrapper() if target.custom else (WrapEach if "*" in target.path else Wrap)(target, wrapper)
     except ShapeError:
         if target.optional or target.shortcut:
             return None

@@ -168,3 +168,23 @@ class Wrap:
             wrapt.unwrap_object(self.owner, self.name, self.handle)
         if isinstance(self.owner, ModuleType):
             _rebind_aliases(self.name, self.handle, inner)
+
+
+class WrapEach:
+    """The wrappers of `*.method`: that of every class in a module that defines one."""
+
+    def __init__(self, target: Target, wrapper: Callable[..., Any]) -> None:
+        method = target.path.removeprefix("*.")
+        classes = vars(sys.modules[target.module]).items()
+        own = [name for name, cls in classes if isinstance(cls, type) and cls.__module__ == target.module]
+        paths = [f"{name}.{method}" for name in own if method in vars(getattr(sys.modules[target.module], name))]
+        if not paths:
+            raise ShapeError(f"{target.module} has no class with a {method}")
+        self.wraps = [Wrap(target._replace(path=path), wrapper) for path in paths]
+
+    def is_in_place(self) -> bool:
+        return all(wrap.is_in_place() for wrap in self.wraps)
+
+    def remove(self) -> None:
+        for wrap in self.wraps:
+            wrap.remove()

@@ -3,16 +3,24 @@ import gc
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import loadguard
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 settings.register_profile(
-    "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.explicit, Phase.generate],  # shrinking one failed load takes minutes
 )
-settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=2000)
+settings.register_profile(
+    "long", settings.get_profile("quick"), derandomize=False, phases=list(Phase), max_examples=2000
+)
 settings.load_profile("quick")
 
 

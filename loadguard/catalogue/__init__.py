@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from loadguard.catalogue import export, legacy, loading, saving, training
+from loadguard.catalogue import adapters, export, legacy, loading, saving, training
 from loadguard.catalogue.schema import Gate, Library, Patch, Target, within
 
 __all__ = ["LIBRARIES", "PATCHES", "Gate", "Library", "Patch", "Target", "library_of", "within"]
 
 LIBRARIES = {library.name: library for library in (*loading.LIBRARIES, *export.LIBRARIES)}
-PATCHES = {patch.id: patch for topic in (loading, legacy, saving, training, export) for patch in topic.PATCHES}
+PATCHES = {
+    patch.id: patch for topic in (loading, adapters, legacy, saving, training, export) for patch in topic.PATCHES
+}
 
 
 def library_of(module: str) -> Library:

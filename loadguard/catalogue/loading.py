@@ -158,19 +158,6 @@ PATCHES = (
         (_LOAD_STATE_DICT,),
     ),
     Patch(
-        "peft-adapter-keys",
-        "An adapter whose keys have CLIP's old `text_model.` level, or a wrapper's prefix, loads as nothing.",
-        {"peft": ">=0.21"},
-        (
-            Target(
-                "peft.utils.save_and_load",
-                "set_peft_model_state_dict",
-                "peft_adapter_keys:set_peft_model_state_dict",
-                ("model", "peft_model_state_dict"),
-            ),
-        ),
-    ),
-    Patch(
         "empty-weights",
         "`init_empty_weights` unties weights, loses tensors made from parameters, and reaches into other threads.",
         {"accelerate": "", "transformers": ">=4.51,<5", "peft": ">=0.15"},
@@ -431,6 +418,20 @@ PATCHES = (
             ),
         ),
         needs=("partial-fit",),
+    ),
+    Patch(
+        "config-settings",
+        "A folder that another generation of transformers has saved loses its `rope_theta` or other settings.",
+        {"transformers": ""},
+        (
+            Target(
+                "transformers.configuration_utils",
+                "PretrainedConfig.from_dict",
+                "transformers.config:from_dict",
+                ("config_dict",),
+                imports_torch=False,
+            ),
+        ),
     ),
     Patch(
         "load-threads",

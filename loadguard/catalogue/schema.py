@@ -50,6 +50,7 @@ class Target(NamedTuple):
     added: bool = False  # the class has no such attribute of its own: `wrapper` names the one to give it
     after: str = ""  # wrap it once this module is imported, and count it as that library's
     shortcut: bool = False  # for speed alone: optional, and wrapped on tested versions only
+    imports_torch: bool = True  # False where its module is also imported by programs that have no use for torch
     custom: bool = False  # `wrapper` names a class that stands in for Wrap. It gets no arguments and imports no torch
 
     @property

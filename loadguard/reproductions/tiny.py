@@ -146,6 +146,21 @@ def clip_text() -> Any:
     return trained(CLIPTextModel(CLIPTextConfig(**TEXT)))
 
 
+def llava() -> Any:
+    from transformers import LlavaConfig, LlavaForConditionalGeneration
+
+    text = {**SMALL, "model_type": "llama", "vocab_size": 32, "num_key_value_heads": 2}
+    config = LlavaConfig(text_config=text, vision_config={**VISION, "model_type": "clip_vision_model"})
+    return trained(LlavaForConditionalGeneration(config))
+
+
+def lora(**settings: Any) -> Any:
+    """Its B matrices are not zero, as after training."""
+    from peft import LoraConfig
+
+    return LoraConfig(**{"r": 2, "lora_alpha": 2, "target_modules": ["q_proj"], "init_lora_weights": False, **settings})
+
+
 def with_text_level(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A CLIP text encoder's weights under the names of transformers 4."""
     return {"text_model." + key.removeprefix("text_model."): value for key, value in state.items()}
@@ -157,13 +172,10 @@ def vae() -> Any:
     return trained(AutoencoderKL(block_out_channels=(4,), norm_num_groups=2, sample_size=8))
 
 
-def stable_diffusion() -> Any:
-    """A whole pipeline, with tokenizer and safety checker, that makes 8 x 8 images."""
-    from diffusers import DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
-    from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
-    from transformers import CLIPImageProcessor
+def unet() -> Any:
+    from diffusers import UNet2DConditionModel
 
-    unet = UNet2DConditionModel(
+    model = UNet2DConditionModel(
         sample_size=8,
         block_out_channels=(8,),
         layers_per_block=1,
@@ -173,13 +185,22 @@ def stable_diffusion() -> Any:
         attention_head_dim=2,
         norm_num_groups=2,
     )
+    return trained(model)
+
+
+def stable_diffusion() -> Any:
+    """A whole pipeline, with tokenizer and safety checker, that makes 8 x 8 images."""
+    from diffusers import DDIMScheduler, StableDiffusionPipeline
+    from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
+    from transformers import CLIPImageProcessor
+
     checker = trained(StableDiffusionSafetyChecker(clip_config()))
     checker.concept_embeds_weights.data += 2  # thresholds that no cosine reaches, so that no image is blacked out
     return StableDiffusionPipeline(
         vae=vae(),
         text_encoder=clip_text(),
         tokenizer=tokenizer(),
-        unet=trained(unet),
+        unet=unet(),
         scheduler=DDIMScheduler(steps_offset=1, clip_sample=False),
         safety_checker=checker,
         feature_extractor=CLIPImageProcessor(size={"shortest_edge": 8}, crop_size={"height": 8, "width": 8}),

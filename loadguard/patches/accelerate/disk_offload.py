@@ -99,6 +99,12 @@ def attach_offload_hooks(wrapped: Function, _: None, args: Args, kwargs: Kwargs)
     call = named(wrapped, args, kwargs)
     # Tied weights are cached by address. Every meta tensor's is 0, so one weight would be fetched in place of another.
     (call.get("tied_params_map") or {}).pop(0, None)
+    # A hook passes over a weight that its module holds a second time, which would stay on meta for the first call.
+    seen: set[int] = set()
+    for slot in slots(call["module"], recurse=False, attributes=False) if call.get("offload") else ():
+        if id(slot.tensor) in seen and slot.kind == PARAMETER and slot.tensor.is_meta:
+            slot.put(like(slot.tensor, slot.tensor.detach()))
+        seen.add(id(slot.tensor))
     # MultiheadAttention reads the weights of its `out_proj` and never calls it, so that hook would never run.
     if isinstance(call["module"], nn.MultiheadAttention):
         call["preload_module_classes"] = [*(call.get("preload_module_classes") or ()), type(call["module"]).__name__]

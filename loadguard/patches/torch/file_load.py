@@ -15,14 +15,29 @@ from loadguard.core.loading.accounting import Accounting
 from loadguard.core.saved_tensors import SavedTensors
 
 
-class FileLoad:
+class Interception:
+    """Sees each `load_state_dict` that this thread calls on one model."""
+
+    model: nn.Module
+
+    def prepare(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        return state
+
+    def note(self, state: Mapping[str, Any], result: Any) -> None:
+        pass
+
+
+class FileLoad(Interception):
     def __init__(self, model: nn.Module, source: object) -> None:
         self.model, self.where = model, loader_call.where(model, source)
         self.saved = SavedTensors()
         self.routes: dict[str, str] = {}
         self.unused: dict[str, None] = {}
         self.missing: set[str] | None = None  # until the first piece is loaded
-        self.prepare: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda state: state
+        self.hold_back: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
+
+    def prepare(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self.hold_back(state) if self.hold_back else state
 
     def note(self, state: Mapping[str, Any], result: Any) -> None:
         self.unused.update(dict.fromkeys(key for key in result.unexpected_keys if key in state))
@@ -37,23 +52,30 @@ class FileLoad:
 
 
 class _Thread(threading.local):
-    running: FileLoad | None = None
+    running: Interception | None = None
 
 
 _thread = _Thread()
 
 
 @contextlib.contextmanager
-def accounted(model: nn.Module, source: object) -> Iterator[FileLoad]:
-    outer, _thread.running = _thread.running, (load := FileLoad(model, source))
+def intercepted(interception: Interception) -> Iterator[None]:
+    outer = _thread.running
     try:
-        yield load
+        _thread.running = interception
+        yield
     finally:
         _thread.running = outer
+
+
+@contextlib.contextmanager
+def accounted(model: nn.Module, source: object) -> Iterator[FileLoad]:
+    with intercepted(load := FileLoad(model, source)):
+        yield load
     load.refuse_partial_fit()
 
 
-def running_for(model: nn.Module) -> FileLoad | None:
+def running_for(model: nn.Module) -> Interception | None:
     return _thread.running if _thread.running is not None and _thread.running.model is model else None
 
 

@@ -41,9 +41,11 @@ def load(inner: Function, model: nn.Module, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _load(inner: Function, model: nn.Module, state: State, rest: Args, kwargs: Kwargs) -> tuple[State, Any]:
+    # A strict load fails loudly, and people use it to tell a checkpoint of another model.
+    unwraps = is_on("partial-fit") and not (rest[0] if rest else kwargs.get("strict", True))
     first = next(iter(state), None)
     if isinstance(first, str) and _tensor_at(model, first) is None:
-        state = _renamed(model, state, [key for key in state if not _is_read_by_a_hook(model, key)])
+        state = _renamed(model, state, [key for key in state if not _is_read_by_a_hook(model, key)], None, unwraps)
     # Hooks and overrides read keys of their own, so for the rest only torch's answer tells which found no tensor.
     try:
         result = inner(state, *rest, **kwargs)
@@ -54,11 +56,11 @@ def _load(inner: Function, model: nn.Module, state: State, rest: Args, kwargs: K
         if resized := re.findall(r"^\tsize mismatch for (.*): copying a param", str(error), re.MULTILINE):
             renamed = _converted(model, state, resized, _saved_tensors(model))
         else:
-            renamed = _without_old_buffers(model, _renamed(model, state, unexpected, missing), unexpected)
+            renamed = _without_old_buffers(model, _renamed(model, state, unexpected, missing, False), unexpected)
         if renamed is state:
             raise
     else:
-        if (renamed := _renamed(model, state, result.unexpected_keys, result.missing_keys)) is state:
+        if (renamed := _renamed(model, state, result.unexpected_keys, result.missing_keys, unwraps)) is state:
             return state, result
     return renamed, inner(renamed, *rest, **kwargs)
 
@@ -93,7 +95,7 @@ def _listed(kind: str, message: str) -> list[str]:
     return line[1].split('", "') if line else []
 
 
-def _renamed(model: nn.Module, state: State, strays: Collection[str], missing: Any = None) -> State:
+def _renamed(model: nn.Module, state: State, strays: Collection[str], missing: Any, unwraps: bool) -> State:
     """`state` itself if no stray key fits a tensor that has none."""
     if not strays or missing == []:
         return state
@@ -105,11 +107,7 @@ def _renamed(model: nn.Module, state: State, strays: Collection[str], missing: A
         missing = [name for name in tensors if name not in state]
     keys = [key for key in state if isinstance(key, str)]
     pairs = rematch(unused, missing, set(keys) - unused, levels(model))
-    if (
-        len(pairs) < len(unused)
-        and is_on("partial-fit")
-        and (body := body_among(model, set(missing) - {*pairs.values()}))
-    ):
+    if len(pairs) < len(unused) and unwraps and (body := body_among(model, set(missing) - {*pairs.values()})):
         routes = {key: key for key in keys if key in tensors} | pairs
         found = _past_unknown_wrappers(keys, routes, tensors, body)
         more = {key: name for key, name in found.items() if key not in routes}

@@ -13,6 +13,7 @@ from loadguard.core.loading import loader_call
 from loadguard.core.per_thread import attribute_on
 from loadguard.gates import holds, is_on, takes_shortcuts
 from loadguard.patches import pretrained
+from loadguard.patches.adapters.peft import check_outcome as check_adapter
 from loadguard.patches.arguments import Args, Function, Kwargs, named
 from loadguard.patches.shortcuts import transformers_load
 from loadguard.patches.transformers import (
@@ -38,7 +39,10 @@ def load_model(wrapped: Function, _: Any, args: Args, kwargs: Kwargs) -> Any:
     """The model is built, and transformers is about to read the checkpoint into it."""
     call = loader_call.current()
     if call is None or call.repairs:  # an adapter comes this way too
-        return wrapped(*args, **kwargs)
+        result = wrapped(*args, **kwargs)
+        if holds(IS_VERSION_5):
+            check_adapter(named(wrapped, args, kwargs)["model"], _outcome_of(result))
+        return result
     call.dtype_lock.release()
     arguments = named(wrapped, args, kwargs)
     if arguments["state_dict"] is None:
@@ -49,7 +53,7 @@ def load_model(wrapped: Function, _: Any, args: Args, kwargs: Kwargs) -> Any:
         config = arguments["load_config"]
         repair = PretrainedRepair(call, arguments["model"], config.device_map, config.dtype, config.hf_quantizer)
         result = call.reading(wrapped, *args, **kwargs)
-        outcome = result[0] if isinstance(result, tuple) else result
+        outcome = _outcome_of(result)
         missing = set(outcome.missing_keys)
         repair.note_outcome(lambda: outcome.missing_keys, outcome.mismatched_keys)
         if call.repairs_tensors:
@@ -70,6 +74,10 @@ def load_model(wrapped: Function, _: Any, args: Args, kwargs: Kwargs) -> Any:
     if call.repairs_tensors and repair.is_partitioned:
         repair.before_filling(functools.partial(zero3.initialise, missing))
     return result
+
+
+def _outcome_of(result: Any) -> Any:
+    return result[0] if isinstance(result, tuple) else result
 
 
 def load_distributed(wrapped: Function, model: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -32,9 +32,9 @@ def load_sharded_checkpoint(wrapped: Function, _: None, args: Args, kwargs: Kwar
             result = wrapped(*args, **kwargs)
         else:
             parts = _Parts(model, table)
-            load.prepare = parts.hold_back
+            load.hold_back = parts.hold_back
             result = wrapped(*args, **kwargs)
-            load.prepare = lambda state: state
+            load.hold_back = None
             parts.deliver()
     # The library has worked these out from the index alone.
     is_same = load.missing is None or (set(result.missing_keys), set(result.unexpected_keys)) == (

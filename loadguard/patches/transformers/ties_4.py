@@ -9,7 +9,7 @@ from loadguard.core.loading import loader_call
 from loadguard.core.model.slots import Slot
 from loadguard.core.model.ties import Group, retied
 from loadguard.core.tensors import plain_torch
-from loadguard.gates import holds
+from loadguard.gates import holds, is_on
 from loadguard.patches.transformers import library
 from loadguard.patches.transformers.repair import PretrainedRepair
 
@@ -25,8 +25,19 @@ def settle_ties(repair: PretrainedRepair, loaded: set[str]) -> None:
             if len(places) > 1 and not _were_joined(repair, places):
                 _keep_apart_if_they_differ(repair, group, places)
         repair.ties.retie()
+    if vars(repair.model.config).get("scale_decoder_outputs") is False and is_on("config-settings"):
+        _tie_unsaved_head(repair, loaded)
     if loaded and holds(TIES_THE_ROOT_ONLY):
         _tie_inner_heads(repair, loaded)
+
+
+def _tie_unsaved_head(repair: PretrainedRepair, loaded: set[str]) -> None:
+    """transformers 5 may tie a head without scaling its input, which the config of version 4 cannot say."""
+    head = repair.model.get_output_embeddings()
+    for slot in [slot for name, slot in repair.names.items() if slot.module is head and name not in loaded]:
+        if slot.key == "weight":
+            slot.put(repair.model.get_input_embeddings().weight)
+            loader_call.log(repair.model, [retied(slot.name)])
 
 
 def _places(members: list[Slot]) -> list[Slot]:

@@ -116,6 +116,7 @@ def extras_of(names):
     memory=st.sampled_from(["default", "low", "cpu", "disk", "disk modules"]),
 )
 @example(extras={"scale": "vector", "a.0.b.c": "tied"}, classes=(OddClip, OddClip), memory="disk modules", **PLAIN)
+@example(extras={"a.0": "tied", "a.1": "tied"}, classes=(OddClip, OddClip), memory="disk modules", **PLAIN)
 @example(extras={"clip_scale": "vector"}, classes=(Head, OddClip), memory="low", **PLAIN)
 def test_any_keys_with_any_options_load_exactly(
     extras, classes, wrapper, drops_extra, has_stray, kind, shards, dtype, memory
@@ -350,7 +351,7 @@ def test_a_head_of_another_size_is_initialised_when_the_user_asks(tmp_path, low_
 
 def test_a_checkpoint_of_which_no_key_matches_is_an_error(tmp_path):
     eager = tiny.clip()
-    save({f"ema.{key}": value for key, value in eager.state_dict().items()}, tmp_path, eager.config)
+    save({f"ema.{key}_": value for key, value in eager.state_dict().items()}, tmp_path, eager.config)
     with pytest.raises(LoadError, match=r"CLIPModel from .*ema\..*no key of the checkpoint"):
         type(eager).from_pretrained(tmp_path)
 

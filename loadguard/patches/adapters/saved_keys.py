@@ -4,27 +4,26 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import nn
+
 from loadguard.core.keys import rematch, rerouted, saved_key
 from loadguard.core.loading import loader_call
 from loadguard.core.model.slots import slots
-from loadguard.patches.arguments import Args, Function, Kwargs, named
 from loadguard.patches.transformers.library import levels
 
 _PREFIX = "base_model.model."
 
 
-def set_peft_model_state_dict(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
-    call = named(wrapped, args, kwargs)
-    model, state = call["model"], call["peft_model_state_dict"]
+def fitted(model: nn.Module, adapter_name: str, state: Any) -> Any:
     # An adapter's file spells its names without these segments.
-    unsaved = {call.get("adapter_name", "default"), "modules_to_save"}
+    unsaved = {adapter_name, "modules_to_save"}
     paths = (saved_key(slot.name).split(".") for slot in slots(model, attributes=False))
     names = {".".join(segment for segment in path if segment not in unsaved) for path in paths}
     prefix = "" if any(name.startswith(_PREFIX) for name in names) else _PREFIX
     keys = {key.removeprefix(prefix): key for key in state}
     if keys.keys() <= names:
-        return wrapped(*args, **kwargs)
+        return state
     pairs = rematch(keys.keys() - names, names - keys.keys(), names & keys.keys(), levels(model))
     renamed = {keys[bare]: keys[bare].removesuffix(bare) + name for bare, name in pairs.items()}
     loader_call.log(model, rerouted(renamed))
-    return wrapped(**{**call, "peft_model_state_dict": {renamed.get(key, key): value for key, value in state.items()}})
+    return {renamed.get(key, key): value for key, value in state.items()} if renamed else state

@@ -1,0 +1,1 @@
+"""Adapters load whole or not at all, through peft, transformers and diffusers."""
