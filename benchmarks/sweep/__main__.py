@@ -96,14 +96,18 @@ def parse_options():
     return options
 
 
-def main():
-    options = parse_options()
+def quieten():
     # Some default configs name a backbone on the hub.
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
     os.environ.update(TRANSFORMERS_VERBOSITY="critical", DIFFUSERS_VERBOSITY="critical")
     logging.getLogger().addHandler(logging.NullHandler())
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # a thread pool does not survive a fork
+
+
+def main():
+    options = parse_options()
+    quieten()
     everything, faults = {}, 0
     for title in options.suites or [key for key, suite in SUITES.items() if importlib.util.find_spec(suite.library)]:
         suite, start = SUITES[title], time.perf_counter()

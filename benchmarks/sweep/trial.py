@@ -140,12 +140,18 @@ def _guarded_outcome(way, load, reference, stock, stock_rng):
     return RIGHT, ""
 
 
-def run_trial(suite, name):
-    """{"loads": {way: {"stock": (verdict, detail), "guarded": ...}}}, or {"unbuilt": why}. Leaves loadguard on."""
+def build_reference(suite, name):
+    """((a function that builds the model, the reference), None), or (None, error)."""
     for steps in suite.sizes:
         built, error = attempt(_eager, suite, name, steps)
         if error is None or isinstance(error, TooLarge):
             break
+    return built, error
+
+
+def run_trial(suite, name):
+    """{"loads": {way: {"stock": (verdict, detail), "guarded": ...}}}, or {"unbuilt": why}. Leaves loadguard on."""
+    built, error = build_reference(suite, name)
     if error is not None:
         return {"unbuilt": described(error)}
     build, reference = built

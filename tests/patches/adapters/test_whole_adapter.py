@@ -1,7 +1,6 @@
 """An adapter loads whole, or the model is as it was."""
 
 import copy
-import inspect
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +8,7 @@ from hypothesis import strategies as st
 
 import loadguard
 from loadguard import LoadError
+from loadguard.catalogue import within
 
 torch = pytest.importorskip("torch")
 peft = pytest.importorskip("peft")
@@ -126,7 +126,7 @@ def test_a_server_goes_on_after_a_bad_upload(shared, offload):
         def enable(**_):
             if "sequential" not in offload:
                 return type(pipeline).enable_model_cpu_offload(pipeline, device="cpu")
-            for model in pipeline.unet, pipeline.text_encoder:  # the pipeline's own method needs an accelerator
+            for model in pipeline.unet, pipeline.text_encoder, pipeline.vae:  # its own method needs an accelerator
                 pytest.importorskip("accelerate").cpu_offload(model, torch.device("cpu"))
 
         setattr(pipeline, offload, enable)
@@ -156,6 +156,7 @@ def test_a_lora_that_was_saved_from_the_unet_alone_reaches_it(shared):
         assert torch.equal(output(unet), output(shared["unet"]))
 
 
+@pytest.mark.skipif(within(diffusers.__version__, "<0.29"), reason="it fails on such keys itself")
 def test_keys_for_a_component_that_the_pipeline_lacks_are_refused(shared):
     pipeline, state = pipeline_and_lora(shared)
     state["transformer.blocks.0.lora_A.weight"] = torch.ones(2, 2)
@@ -200,9 +201,8 @@ def test_an_adapter_may_have_any_name(name, tmp_path):
 
 
 @pytest.mark.parametrize("settings", [{"init_lora_weights": "pissa"}, {"bias": "all"}])
+@pytest.mark.skipif(within(peft.__version__, "<0.18"), reason="it has no PiSSA, or refuses a second bias itself")
 def test_one_adapter_does_not_change_another(settings, tmp_path):
-    if "pissa" not in inspect.getsource(peft.tuners.lora.layer) and "bias" not in settings:
-        pytest.skip("this peft has no PiSSA")
     base = tiny.clip_text()
     first = adapter_of(base, tmp_path / "first")
     tiny.trained(adapter_of(base, tmp_path / "second", **settings)).save_pretrained(tmp_path / "second")
