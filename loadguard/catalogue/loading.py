@@ -411,6 +411,7 @@ PATCHES = (
         "Trainer resumes a vision-language model or a mixture of experts without the weights that it saved.",
         {"transformers": ">=4.52"},
         (
+            _LOAD_STATE_DICT._replace(after=_TRANSFORMERS),
             *_SHARDED_LOADER,
             *(
                 Target("transformers.trainer", f"Trainer.{name}", "transformers.resume:load_from_checkpoint")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from loadguard.core import scales
@@ -16,7 +17,7 @@ from loadguard.core.model.body import body_among
 from loadguard.core.model.fill import device_finder
 from loadguard.core.model.slots import PARAMETER, SAVED, Slot, modules, slots
 from loadguard.core.saved_tensors import SavedTensors, entry_of
-from loadguard.core.tensors import like, memory_of, plain_torch, storage_of
+from loadguard.core.tensors import like, memory_of, plain_torch
 from loadguard.refusal import allowed_patterns, is_named, refuse
 from loadguard.report import Finding
 
@@ -107,34 +108,32 @@ class Accounting:
 
     def apply_scales(self, built: Mapping[str, Slot]) -> None:
         """`built` has the meta tensors that the constructor made, whose dtype a loader may not keep."""
-        repairs, lost = [], []
-        found = [each for each in scales.unused_scales(self.unused, self.saved.entry) if each.key in self.routes]
-        factors = self.saved.values([each.scales[0] for each in found if each.is_certain]) if found else {}
+        found = scales.unused_scales(self.unused, self.saved.entry)
+        cast = {
+            each.key: (each, slot.tensor, dtype)
+            for each in found
+            if (slot := self.slots.get(self.routes.get(each.key, ""))) and (dtype := _float_dtype(slot, built))
+        }
+        certain = [each for each, tensor, _ in cast.values() if each.is_certain and self._holds_codes(each.key, tensor)]
+        factors = self.saved.values([each.scales[0] for each in certain]) if certain else {}
+        refuse(scales.lost((each for each, _, _ in cast.values() if each.scales[0] not in factors), self.where))
+        due = {id(entry[1]): entry for entry in cast.values() if entry[0].scales[0] in factors}  # a tie once
         with plain_torch():
-            for each in found:
-                slot = self.slots.get(self.routes[each.key])
-                first = slot and built.get(slot.name)
-                if slot is None or storage_of(slot.tensor) is None:
-                    continue
-                dtype = first.tensor.dtype if first and first.tensor is not None else slot.tensor.dtype
-                if not scales.holds_floats(
-                    dtype := slot.tensor.dtype if scales.holds_floats(slot.tensor.dtype) else dtype
-                ):
-                    continue
-                entry = self.saved.entry(each.key)
-                if each.scales[0] in factors and not slot.tensor.is_meta and entry and entry.shape == slot.tensor.shape:
-                    repairs.append((each, slot, dtype))
-                else:
-                    lost.append(each)
-            refuse(scales.lost(lost, self.where))
-            for each, slot, dtype in {id(repair[1].tensor): repair for repair in repairs}.values():
-                slot.tensor.data = scales.decoded(slot.tensor, factors[each.scales[0]], dtype)
-        used = {each.scales[0] for each, _, _ in repairs}
-        self.unused = [key for key in self.unused if key not in used]
-        log(self.model, [scales.applied(each) for each, _, _ in repairs])
+            for each, tensor, dtype in due.values():
+                tensor.data = scales.decoded(tensor, factors[each.scales[0]], dtype)
+        self.unused = [key for key in self.unused if key not in factors]
+        log(self.model, [scales.applied(each) for each, _, _ in due.values()])
 
-    def refuse_partial_fit(self) -> None:
-        if self.is_untouched:
+    def _holds_codes(self, key: str, tensor: Tensor) -> bool:
+        """Not if they were fused with others, sharded or sent to disk."""
+        entry = self.saved.entry(key)
+        return type(tensor) is nn.Parameter and not tensor.is_meta and entry is not None and entry.shape == tensor.shape
+
+    def refuse_partial_fit(
+        self, *, is_only_checkpoint: bool = True, of_saved_class: Callable[[], Collection[str]] = tuple
+    ) -> None:
+        """`of_saved_class` gives the keys that are in order for another class, which has saved the checkpoint."""
+        if self.is_untouched and is_only_checkpoint:
             return refuse_no_match(self.unused, self.slots, self.where)
         if not self.unused:
             return
@@ -147,7 +146,11 @@ class Accounting:
             missing = [partial_fit.Item(name, name, shapes[name]) for name in body]
             unused = [partial_fit.Item(key, self.paths[key], entry.shape) for key, entry in entries if entry]
             filled = {name: shape for name, shape in shapes.items() if name not in self.missing}
-            found += partial_fit.findings(missing, unused, filled, self.base, self.where)
+            misfits = partial_fit.findings(missing, unused, filled, self.base, self.where)
+            if misfits and (excused := set(of_saved_class())):
+                unused = [item for item in unused if item.label not in excused]
+                misfits = partial_fit.findings(missing, unused, filled, self.base, self.where)
+            found += misfits
         refuse(found)
 
     def _left_by_wrappers(self, unused: list[str]) -> list[Finding]:
@@ -169,6 +172,13 @@ class Accounting:
         body = set(self._body())
         renamed = {key: name for key, name in self.routes.items() if key != name}
         return Account(renamed, tuple(self.unused), tuple(drawn), tuple(name for name in drawn if name not in body))
+
+
+def _float_dtype(slot: Slot, built: Mapping[str, Slot]) -> torch.dtype | None:
+    """That of a weight that the model computes with as it is. None for one that a quantized layer decodes itself."""
+    first = built[slot.name].tensor if slot.name in built else None
+    dtypes = (slot.tensor.dtype, *([] if first is None else [first.dtype])) if slot.tensor.is_floating_point() else ()
+    return next(filter(scales.holds_floats, dtypes), None)
 
 
 def refuse_no_match(keys: Collection[str], names: Collection[str], where: str) -> None:

@@ -19,7 +19,7 @@ from loadguard.core.model import markers
 from loadguard.core.model.body import body_among
 from loadguard.core.model.fill import device_finder, fill
 from loadguard.core.model.slots import SAVED, Slot, all_modules, slots
-from loadguard.core.model.unfilled import lacks_value, unfilled_slots
+from loadguard.core.model.unfilled import unfilled_slots
 from loadguard.core.tensors import plain_torch, same_values
 from loadguard.gates import is_on
 
@@ -37,7 +37,7 @@ class LoaderRepair(Repair):
         **options: Any,
     ) -> None:
         """`checks` may refuse the checkpoint before anything is filled. `build` makes a twin, in `dtype`."""
-        twin = build and _twin_of(build, dtype or torch.get_default_dtype())
+        twin = build and twin_of(build, dtype or torch.get_default_dtype())
         super().__init__(model, LEAVE_EMPTY if call.is_shapes_only else policy, twin=twin, **options)
         self.call, self.checks = call, checks
         self.names = {slot.name: slot for slot in self.before if slot.kind in SAVED}
@@ -46,6 +46,7 @@ class LoaderRepair(Repair):
         self.routes: dict[str, str] = {}  # key -> name
         self.resized: Collection[str] = ()  # the names whose saved tensor has another shape
         self.is_quantized = False  # a quantizer reads the keys, in a way of its own
+        self.is_only_checkpoint = True  # no other load is expected to fill the rest
         self.is_settled = False
         self.rename: Callable[[str], str] = str  # the library's own renaming of keys
         self.is_whole = False
@@ -80,15 +81,21 @@ class LoaderRepair(Repair):
         if not self.is_quantized:
             books.run_load_hooks(self.call, self.device_map)
             books.apply_scales(self.names)
-            books.refuse_partial_fit()
-        account.keep(self.model, books.account())
+            books.refuse_partial_fit(
+                is_only_checkpoint=self.is_only_checkpoint, of_saved_class=self.keys_of_saved_class
+            )
+        if self.is_only_checkpoint:
+            account.keep(self.model, books.account())
+
+    def keys_of_saved_class(self) -> Collection[str]:
+        return ()
 
     def find_missing(self) -> set[str]:
         """The saved tensors that no key has filled."""
         unrouted = self.names.keys() - self.routes.values()
         with plain_torch():
             if self.was_built_on_meta or not self.keys:
-                return {name for name in unrouted if lacks_value(self.names[name].now().tensor)}
+                return {slot.name for slot in unfilled_slots(self.model, [self.names[n].now() for n in unrouted])}
         return unrouted
 
     def refuse_placeholders(self, like: Exception | None = None) -> None:
@@ -183,7 +190,7 @@ def fits(value: Any, tensor: Any) -> bool:
     return not is_comparable or value.shape == tensor.shape or (value.shape == (1,) and tensor.dim() == 0)
 
 
-def _twin_of(build: Callable[[], nn.Module], dtype: torch.dtype) -> Callable[[], list[Slot]]:
+def twin_of(build: Callable[[], nn.Module], dtype: torch.dtype) -> Callable[[], list[Slot]]:
     def in_dtype() -> list[Slot]:
         torch._C._set_default_dtype(dtype)  # as the loader did for the first build
         try:

@@ -13,13 +13,14 @@ _LARGEST_HEAD = 6  # in tensors: two layers and a norm
 
 
 def body_among(model: nn.Module, missing: Collection[str]) -> set[str]:
-    lacking = set(missing)
-    weights = [slot for slot in slots(model, attributes=False) if slot.kind == PARAMETER] if lacking else []
+    if not (lacking := set(missing)):
+        return set()
+    weights = [slot for slot in slots(model, attributes=False) if slot.kind == PARAMETER]
     candidates = {slot.name for slot in weights if slot.name in lacking and "pooler" not in slot.name}
     # Only the libraries' models have these, and a property of that name on another might do anything.
     prefix = vars(model).get("base_model_prefix", getattr(type(model), "base_model_prefix", None))
     if isinstance(prefix, str) and prefix in model._modules:
-        head = model.get_output_embeddings() if _is_of_saved_class(model) else None
+        head = _output_embeddings(model) if _is_of_saved_class(model) else None
         own_head = {slot.name for slot in weights if slot.module is head}
         return {name for name in candidates if name.startswith(f"{prefix}.") or name in own_head}
     if _is_of_saved_class(model):
@@ -31,6 +32,13 @@ def body_among(model: nn.Module, missing: Collection[str]) -> set[str]:
     inner = {*children[: last_saved + 1]}
     inner |= {child for child, slot in zip(children, weights, strict=True) if isinstance(slot.module, nn.Embedding)}
     return {name for name in candidates if (child := name.partition(".")[0]) in inner or sizes[child] > _LARGEST_HEAD}
+
+
+def _output_embeddings(model: nn.Module) -> nn.Module | None:
+    try:
+        return model.get_output_embeddings()
+    except (AttributeError, NotImplementedError):  # each class has an override of its own
+        return None
 
 
 def _is_of_saved_class(model: nn.Module) -> bool:

@@ -26,7 +26,8 @@ def load_checkpoint(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> A
 
     def load() -> Any:
         checks = (damaged_checkpoint.check_index,)
-        LoaderRepair(call, model, PARTIAL, checks=checks, device_map=arguments.get("device_map"))
+        repair = LoaderRepair(call, model, PARTIAL, checks=checks, device_map=arguments.get("device_map"))
+        repair.is_only_checkpoint = False
         return wrapped(**arguments)
 
     is_explained = is_on("damaged-checkpoint")

@@ -23,7 +23,7 @@ def load_into_pipeline(wrapped: Function, pipeline: Any, args: Args, kwargs: Kwa
     if call.get("hotswap") or transaction.current():  # a hot swap writes in place, and has checks of its own
         return wrapped(*args, **kwargs)
     with transaction.whole_or_not_at_all(pipeline, call.get("pretrained_model_name_or_path_or_dict")) as running:
-        running.pipeline = pipeline
+        running.pipeline, running.has_no_config = pipeline, True
         result = wrapped(*args, **kwargs)
         if running.state is not None:
             parts = {name: part for name, part in vars(pipeline).items() if part is None or isinstance(part, nn.Module)}
@@ -53,6 +53,7 @@ def load_into_model(wrapped: Function, model: nn.Module, args: Args, kwargs: Kwa
     if call.get("hotswap") or transaction.current():
         return wrapped(*args, **kwargs)
     with transaction.whole_or_not_at_all(model, call.get("pretrained_model_name_or_path_or_dict")) as running:
+        running.has_no_config = True
         result = wrapped(*args, **kwargs)
         if running.state is None or running.reached or wrapped.__name__ != "load_lora_adapter":
             return result

@@ -8,19 +8,19 @@ from typing import Any
 from torch import nn
 
 from loadguard.core.keys import rematch, saved_key
-from loadguard.core.model.slots import PARAMETER, SAVED, Slot, modules, slots
+from loadguard.core.model.slots import PARAMETER, SAVED, modules, slots
 from loadguard.core.unknown_wrappers import common_prefixes
 from loadguard.patches.transformers.library import levels
 from loadguard.refusal import allowed_patterns, is_named
 from loadguard.report import Finding
 
-_HALVES = ({"lora_A", "lora_B"}, {"lora_embedding_A", "lora_embedding_B"})
+_TOGETHER = ({"lora_A", "lora_B", "lora_magnitude_vector"}, {"lora_embedding_A", "lora_embedding_B"})
 _REMEDY = "Check that the adapter is for this model, and that its file is complete."
 
 
 class AdapterFit:
     def __init__(self, model: nn.Module, name: str) -> None:
-        self.model, self.name, self.config = model, name, model.peft_config[name]
+        self.model, self.name = model, name
         self.slots = {saved_key(slot.name): slot for slot in slots(model, attributes=False) if slot.kind in SAVED}
         # Each of peft's layers keeps its tensors in dicts, by the name of the adapter.
         layers = {saved_key(prefix + "_")[:-1] for prefix, module in modules(model) if _is_pefts(module)}
@@ -82,7 +82,7 @@ class AdapterFit:
     def missing(self, filled: Collection[str]) -> list[str]:
         """Some methods share a tensor among layers or save none for it, so only kinds that the file has count."""
         kinds = {kind for name, (_, kind) in self.own.items() if name in filled}
-        kinds = kinds.union(*(halves for halves in _HALVES if halves & kinds))
+        kinds = kinds.union(*(group for group in _TOGETHER if group & kinds))
         supplied = {id(self.slots[name].tensor) for name in filled if name in self.slots}
         found = []
         for name, (_, kind) in self.own.items():
@@ -91,13 +91,10 @@ class AdapterFit:
                 found.append(name)
         return found
 
-    def by_accident(self, missing: list[str], filled: Collection[str]) -> list[Slot]:
-        """diffusers lists the layers of the file as targets, and peft takes any that merely ends like one of them."""
+    def without_effect(self, missing: list[str], filled: Collection[str]) -> set[str]:
+        """Those that are zero in effect as they are built: a layer that got nothing, and the bias of one."""
         layers = {self.own[name][0] for name in filled if name in self.own}
-        targets = getattr(self.config, "target_modules", None)
-        if not targets or isinstance(targets, str) or not all(f"{target}." in layers for target in targets):
-            return []
-        return [self.slots[name] for name in missing if self.own[name][0] not in layers]
+        return {name for name in missing if layers and (self.own[name][0] not in layers or name.endswith(".bias"))}
 
     def findings(self, missing: list[str], unused: list[str], where: str) -> list[Finding]:
         """They are named as in the adapter's file, since that is what people can look at and allow."""

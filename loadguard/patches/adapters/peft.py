@@ -92,14 +92,14 @@ def judge(fit: AdapterFit, filled: Any, unexpected: list[str], running: transact
     missing, unused = fit.missing(filled), fit.unused(unexpected)
     if running is None and not (missing and unexpected and (unused or not fit.own.keys() & filled)):
         return  # the caller is told what was left, and may be loading the adapter in pieces
-    accidents = fit.by_accident(missing, filled)
-    spared = {id(slot.tensor) for slot in accidents}
-    missing = [name for name in missing if id(fit.slots[name].tensor) not in spared]
-    refuse(fit.findings(missing, unused, loader_call.where(fit.model, running and running.source)))
+    # diffusers makes up a config from the file, and peft adapts any layer that merely ends like one of its targets.
+    spared = fit.without_effect(missing, filled) if running and running.has_no_config else set()
+    due = [name for name in missing if name not in spared]
+    refuse(fit.findings(due, unused, loader_call.where(fit.model, running and running.source)))
     # What is left has no effect in an eager build. On meta it would have no value.
     with plain_torch():
         device_of = device_finder(fit.slots.values())
-        for slot in (*accidents, *(fit.slots[name] for name in missing)) if running else ():
+        for slot in (fit.slots[name] for name in missing) if running else ():
             if slot.tensor.is_meta and ".lora_" in slot.name:
                 slot.put(like(slot.tensor, torch.zeros_like(slot.tensor, device=device_of(slot))))
 

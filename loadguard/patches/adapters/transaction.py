@@ -23,6 +23,7 @@ class Transaction:
         self.state: Any = None  # the file, as diffusers has read it
         self.pipeline: Any = None
         self.adapter_name = ""  # of a running `load_adapter`
+        self.has_no_config = False
         self.rewrites_base = False
 
     def earlier_than(self, model: nn.Module, name: str) -> list[str]:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
 from loadguard.core.call_stack import frames
 from loadguard.core.loading.loader_call import LoaderCall
-from loadguard.core.loading.loader_repair import LoaderRepair
+from loadguard.core.loading.loader_repair import LoaderRepair, twin_of
 from loadguard.core.loading.repair import PARTIAL, PRETRAINED_WITH_NEW_WEIGHTS
-from loadguard.core.model.slots import Slot
+from loadguard.core.model.slots import SAVED, Slot
 from loadguard.patches.damaged_checkpoint import check_index
+from loadguard.patches.transformers.conversions import Conversions
 from loadguard.patches.transformers.library import awaits_broadcast, modeling_utils
 from loadguard.report import Finding
 
@@ -52,6 +55,22 @@ class PretrainedRepair(LoaderRepair):
 
     def find_missing(self) -> set[str]:
         return self._named(self.reported_missing()).difference(self.routes.values())
+
+    def keys_of_saved_class(self) -> Collection[str]:
+        """A captioning model's text decoder is not a misnamed text encoder, though it has the shapes of one."""
+        config = self.model.config
+        names = [name for name in getattr(config, "architectures", None) or () if name != type(self.model).__name__]
+        cls = getattr(sys.modules["transformers"], str(names[0]), None) if names else None
+        if getattr(cls, "config_class", None) is not type(config):
+            return ()
+        twins: list[Any] = []
+
+        def build() -> Any:
+            twins.append(cls(copy.deepcopy(config)))  # type: ignore[misc]
+            return twins[0]
+
+        tensors = {slot.name for slot in twin_of(build, torch.get_default_dtype())() if slot.kind in SAVED}
+        return Conversions(twins[0]).routes(self.keys, tensors) if twins else ()
 
     def _named(self, reported: Iterable[str]) -> set[str]:
         """Version 4 reports names as the checkpoint would have them."""

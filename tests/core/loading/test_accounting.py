@@ -123,6 +123,14 @@ def test_new_layers_for_fine_tuning_are_what_they_are_without_us(cls, settings, 
     assert "cls.predictions.transform.dense.weight" in account.unused
 
 
+def test_the_parts_of_another_class_are_not_taken_for_misnamed_ones(tmp_path):
+    config = transformers.BlipConfig(
+        text_config={**tiny.TEXT, "encoder_hidden_size": 16}, vision_config=dict(tiny.VISION)
+    )
+    (eager := trained(transformers.BlipForConditionalGeneration(config))).save_pretrained(tmp_path)
+    require_same(transformers.BlipModel.from_pretrained(tmp_path).vision_model, eager.vision_model)
+
+
 def test_a_healthy_load_has_nothing_to_account_for(tmp_path):
     (eager := bert()).save_pretrained(tmp_path)
     account = account_of(type(eager).from_pretrained(tmp_path))
