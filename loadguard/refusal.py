@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from loadguard.report import Finding, LoadError, describe, load_error_like
 
 EVERYTHING = "*"
-_PATTERNS_SHOWN = 6
+_PATTERNS_SHOWN = 3
 
 _allowed: ContextVar[tuple[str, ...]] = ContextVar("loadguard.allow", default=())
 
