@@ -216,7 +216,8 @@ class Repair:
             return self._initialises(slot)
         # A view of a weight comes back with that weight, and saved buffers may come with the weights that are due.
         may_come = slot.kind in SAVED and weights and not self.policy.is_final
-        return not (may_come or id(storage_of(slot.tensor)) in weights)
+        storage = storage_of(slot.tensor)  # None for every DTensor
+        return not (may_come or (storage is not None and id(storage) in weights))
 
     def _fetch(self, unfilled: list[Slot], device_of: DeviceOf) -> list[Finding]:
         values = self.fetch(slot.name for slot in unfilled) if self.fetch and unfilled else {}
