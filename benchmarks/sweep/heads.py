@@ -56,7 +56,9 @@ def trial(name):
         errors = {cls: attempt(cls.from_pretrained, folder)[1] for cls in classes_of(name)}
         loadguard.uninstall()
         for cls, error in errors.items():
-            if error is None or attempt(cls.from_pretrained, folder)[1] is None:
+            if "no key of the checkpoint" in str(error):  # without loadguard every weight is random
+                counts.update(nothing_fits=1)
+            elif error is None or attempt(cls.from_pretrained, folder)[1] is None:
                 counts.update(loads=1, new_errors=error is not None)
                 faults += [f"{name}, {cls.__name__}: {described(error)}"] if error else []
     return dict(counts), faults

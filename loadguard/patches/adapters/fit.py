@@ -74,10 +74,10 @@ class AdapterFit:
         return ".".join(segment for segment in key.split(".") if segment != self.name)
 
     def unused(self, keys: Iterable[str]) -> list[str]:
-        """Those that are an adapter's. A file may also hold layers of the base, which this model need not have."""
-        kinds = {kind for _, kind in self.own.values()} - {"modules_to_save"}
-        strays = (key for key in keys if key not in self.slots)
-        return [key for key in strays if any(s in kinds or s.startswith("lora_") for s in key.split(".")[1:])]
+        """Those that are an adapter's. A file may also hold layers of the base, or state that only training needs."""
+        kinds = {kind for _, kind in self.own.values()}.union(*_TOGETHER) - {"modules_to_save"}
+        kinds |= {"lora_down", "lora_up"}  # as other trainers call them
+        return [key for key in keys if key not in self.slots and not kinds.isdisjoint(key.split("."))]
 
     def missing(self, filled: Collection[str]) -> list[str]:
         """Some methods share a tensor among layers or save none for it, so only kinds that the file has count."""
