@@ -9,7 +9,7 @@ import pytest
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from loadguard.reproductions.tiny import trained  # noqa: E402
+from loadguard.reproductions.tiny import trained, write  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("guarded")
 
@@ -48,6 +48,47 @@ def test_diffusers_reloads_what_it_quantized_with_quanto(tmp_path):
     inputs = [torch.ones(shape) for shape in ((1, 4, 16), (1, 3, 16), (1, 16), (1,), (4, 3), (3, 3))]
     with torch.no_grad():
         torch.testing.assert_close(model(*inputs).sample, eager(*inputs).sample)
+
+
+def quantization_config(method):
+    transformers = pytest.importorskip("transformers")
+    if method == "torchao":
+        return transformers.TorchAoConfig(pytest.importorskip("torchao.quantization").Int8WeightOnlyConfig(version=2))
+    pytest.importorskip("bitsandbytes")
+    nested = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    return transformers.BitsAndBytesConfig(**{"4bit": nested, "8bit": {"load_in_8bit": True}}[method])
+
+
+def small_llama():
+    transformers = pytest.importorskip("transformers", minversion="5")
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return trained(transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes)))
+
+
+def require_as_stock(cls, folder, stock):
+    with stock():
+        expected = cls.from_pretrained(folder)
+    model, ids = cls.from_pretrained(folder), torch.tensor([[3, 9, 4]])
+    assert model.state_dict().keys() == expected.state_dict().keys()
+    assert torch.equal(model(ids).logits, expected(ids).logits)
+    return model
+
+
+@pytest.mark.parametrize("method", ["4bit", "8bit", "torchao"])
+def test_a_quantized_checkpoint_loads_as_it_does_without_us(method, stock, tmp_path):
+    config = quantization_config(method)
+    (eager := small_llama()).save_pretrained(tmp_path / "float")
+    type(eager).from_pretrained(tmp_path / "float", quantization_config=config).save_pretrained(tmp_path / "codes")
+    require_as_stock(type(eager), tmp_path / "codes", stock)
+
+
+def test_so_does_one_that_transformers_decodes_itself(stock, tmp_path):
+    state, key = (eager := small_llama()).state_dict(), "model.layers.0.mlp.up_proj.weight"
+    eager.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128], "dequantize": True}
+    eager.config.save_pretrained(tmp_path)
+    codes = state[key].to(torch.float8_e4m3fn)
+    write(state | {key: codes, f"{key}_scale_inv": torch.full((1, 1), 0.5)}, tmp_path / "model.safetensors")
+    assert torch.equal(require_as_stock(type(eager), tmp_path, stock).get_parameter(key), codes.float() / 2)
 
 
 # DeepSpeed patches torch for good, so this has a process of its own.

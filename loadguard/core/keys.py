@@ -78,8 +78,12 @@ def route(
     rename: Callable[[str], str],
     prefix: str,
     levels: Callable[[], Levels],
+    is_part: Callable[[str], bool] = lambda key: False,
 ) -> dict[str, str]:
-    """key -> name for a whole checkpoint. `rename` is the library's own renaming, and `prefix` names the base model."""
+    """key -> name for a whole checkpoint. `rename` is the library's own renaming, and `prefix` names the base model.
+
+    A key `is_part` if the library computes its tensor from several, as from codes and their scales.
+    """
     renamed = {key: rename(key) for key in keys}
     if all(key == name and name in names for key, name in renamed.items()):
         return renamed
@@ -107,7 +111,9 @@ def route(
     # A tensor's own key comes before a wrapped one, and that before a renamed one. A library may fuse several of those.
     distance = {key: (shift(key) != name) + (shift(unwrapped.get(key, key)) != name) for key, name in routes.items()}
     nearest = {routes[key]: distance[key] for key in sorted(routes, key=distance.__getitem__, reverse=True)}
-    outranked = {key for key, name in routes.items() if distance[key] > nearest[name]}
+    outranked = {
+        key for key, name in routes.items() if distance[key] > nearest[name] and not is_part(unwrapped.get(key, key))
+    }
     routes = {key: name for key, name in routes.items() if key not in outranked}
     taken = set(routes.values())
     strays = {key: name for key, name in renamed.items() if key not in routes and shift(name) is not None}

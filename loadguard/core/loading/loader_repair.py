@@ -121,12 +121,12 @@ class LoaderRepair(Repair):
         return ((name, tensor) for name, slot in self.names.items() if (tensor := slot.current()) is not None)
 
     def route(
-        self, keys: Collection[str], names: Collection[str], rename: Callable[[str], str], levels: Callable[[], Levels]
+        self, keys: Collection[str], names: Collection[str], rename: Callable[[str], str], *rest: Any
     ) -> dict[str, str]:
-        """key -> name for a whole checkpoint of a model that has a `base_model_prefix`."""
+        """`keys.route`, for a model that has a `base_model_prefix`, and past unknown wrappers."""
         prefix = self.model.base_model_prefix
-        routes = route(keys, names, rename, prefix, levels)
-        routes = self._past_unknown_wrappers(keys, routes, lambda bare: route(bare, names, rename, prefix, levels))
+        routes = route(keys, names, rename, prefix, *rest)
+        routes = self._past_unknown_wrappers(keys, routes, lambda bare: route(bare, names, rename, prefix, *rest))
         ours = {
             key: name
             for key, name in routes.items()

@@ -71,7 +71,9 @@ class Conversions:
     def routes(self, keys: Collection[str], names: Collection[str]) -> dict[str, str]:
         ordered = sorted((key for key in keys if isinstance(key, str)), key=self.sort_key)
         prefix = self.model.base_model_prefix
-        return route(ordered, names, lambda key: self.look_up(key)[0], prefix, lambda: library.levels(self.model))
+        return route(
+            ordered, names, lambda key: self.look_up(key)[0], prefix, lambda: library.levels(self.model), self.computes
+        )
 
     def changes(self, key: str) -> bool:
         return self.look_up(key) != (key, None)

@@ -64,7 +64,9 @@ class _Router:
         is_stateful = any(type(t).__name__ not in ("WeightRenaming", "PrefixChange") for t in renamings)
         ordered = sorted(keys, key=core.dot_natural_key) if is_stateful else list(keys)
         self.prefix = model.base_model_prefix
-        self.routes = repair.route(ordered, self.names, rename, lambda: library.levels(model))
+        self.routes = repair.route(
+            ordered, self.names, rename, lambda: library.levels(model), lambda key: renamed[key][1] is not None
+        )
         self.taken = set(self.routes.values())
         self.changed = {}
         for key in ordered:
