@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from loadguard.core.loading.forward_check import find_copied_markers
 from loadguard.core.model.slots import PARAMETER, Slot, slots
 from loadguard.core.model.unfilled import findings_for, is_recomputed, unfilled_slots
+from loadguard.core.saving import offload_files
 from loadguard.core.tensors import plain_torch, storages_of
 from loadguard.report import Finding
 
@@ -33,7 +34,8 @@ def tensor_findings(model: nn.Module, where: str, *, deep: bool) -> list[Finding
         find_copied_markers(held)
         unfilled = unfilled_slots(model, held)
         empty = {slot.name for slot in (*unfilled, *filter(is_recomputed, held))}
-        filled = [slot for slot in held if slot.name not in empty] if deep else []
+        on_disk = offload_files.readers(model) if deep else {}
+        filled = [slot for slot in held if slot.name not in empty and id(slot.tensor) not in on_disk] if deep else []
         return findings_for(unfilled, where) + _bad_values(filled, where)
 
 
