@@ -88,14 +88,16 @@ def superseded(folder: str, written_to: str, written: Collection[str]) -> list[s
     return [file.name for file in gone]
 
 
-def hold_the_same(entry: str, other: str) -> bool | None:
-    """Whether two saves are one model, perhaps in two dtypes. None if one of them cannot be read whole."""
+def hold_the_same(entry: str, other: str, *, in_any_dtype: bool = False) -> bool | None:
+    """Whether two saves are one model. None if one of them cannot be read whole."""
     from safetensors import SafetensorError
 
     try:
         with plain_torch():
             first, second = _mapped(entry), _mapped(other)
             both = first.keys() & second.keys()
+            if not in_any_dtype and any(first[key].dtype != second[key].dtype for key in both):
+                return False
             return (
                 all(
                     first[key].shape == second[key].shape and not values_differ(first[key], second[key]) for key in both

@@ -36,7 +36,7 @@ def refuse_older_save(cls: type, source: object, options: Mapping[str, Any]) -> 
 def _compare(single: str, index: str, cls: type, *, takes_index: bool) -> None:
     # A copy may give both one time. The shards count as newer then: saving a single file would have removed them.
     older, newer = (single, index) if os.path.getmtime(single) <= os.path.getmtime(index) else (index, single)
-    if (older == index) == takes_index and hold_the_same(single, index) is False:
+    if (older == index) == takes_index and hold_the_same(single, index, in_any_dtype=True) is False:
         cause = f"it would be loaded, but {os.path.basename(newer)} beside it is a later save with other weights"
         remedy = "Remove the one that you do not want."
         where = f"{cls.__name__} from {os.path.dirname(single)}"

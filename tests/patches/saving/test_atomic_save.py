@@ -89,6 +89,8 @@ def test_one_model_can_be_saved_in_both_formats(layouts, tmp_path):
     for layout in layouts:
         model.save_pretrained(tmp_path, **kind.options(layout))
     assert {"model.safetensors", "pytorch_model.bin"} <= contents(tmp_path).keys()
+    model.half().save_pretrained(tmp_path, **kind.options("pickle"))
+    assert "model.safetensors" not in contents(tmp_path)
 
 
 def test_replaced_files_keep_their_permissions_and_the_folder_stays_itself(tmp_path, monkeypatch):
