@@ -11,14 +11,13 @@ from loadguard.core.loading.loader_call import LoaderCall, where
 from loadguard.gates import is_on
 from loadguard.patches import damaged_checkpoint, load_threads, nested_load
 from loadguard.patches.arguments import Args, Function, Kwargs, source_of
+from loadguard.patches.saving.stale_weights import refuse_older_save
 from loadguard.patches.transformers.library import levels
 
 
 def from_pretrained(wrapped: Function, cls: type, args: Args, kwargs: Kwargs, **settings: bool) -> Any:
     source = source_of(args, kwargs)
     if is_on("stale-weights"):
-        from loadguard.patches.saving.stale_weights import refuse_older_save
-
         refuse_older_save(cls, source, kwargs)
     with contextlib.ExitStack() as steps:
         if is_on("nested-load") and nested_load.is_nested():
