@@ -6,20 +6,32 @@ import contextlib
 import functools
 import inspect
 import re
+from copy import deepcopy
 from typing import Any
 
 from torch import nn
 
+from loadguard.catalogue.legacy import CONVERTS_CUSTOM_CHECKPOINTS
 from loadguard.core.loading import loader_call
 from loadguard.core.model.protect import put_back
 from loadguard.core.model.slots import SAVED, modules, slots
 from loadguard.core.per_thread import attribute_on
+from loadguard.gates import holds
 from loadguard.patches.arguments import Args, Function, Kwargs, named
 from loadguard.patches.transformers import library
 
 
 def _declares_list(model: Any) -> bool:
     return isinstance(model._tied_weights_keys, (list, tuple, set))
+
+
+def _ties_unasked(model: Any) -> bool:
+    """Version 4 tied the output embedding whether or not the class listed it."""
+    if model._tied_weights_keys is not None or not library.is_custom(model):
+        return False
+    from loadguard.patches.legacy.attributes import OUTDATED
+
+    return OUTDATED.has(type(model).get_output_embeddings)
 
 
 @functools.lru_cache(256)
@@ -30,15 +42,15 @@ def _is_old_signature(tie_weights: Function) -> bool:
 
 def expand_tied_keys(wrapped: Function, model: Any, args: Args, kwargs: Kwargs) -> Any:
     """A list names the copies only. Their source is the input embedding, or what the constructor tied them to."""
-    if not _declares_list(model) or named(wrapped, args, kwargs).get("all_submodels"):
+    if not (_declares_list(model) or _ties_unasked(model)) or named(wrapped, args, kwargs).get("all_submodels"):
         return wrapped(*args, **kwargs)
     held = [slot for slot in slots(model, attributes=False) if slot.kind in SAVED]
-    listed = {slot.name for slot in held if any(re.search(key, slot.name) for key in model._tied_weights_keys)}
+    listed = {slot.name for slot in held if any(re.search(key, slot.name) for key in model._tied_weights_keys or ())}
     sources: dict[int, str] = {}
     for slot in sorted(held, key=lambda slot: slot.name in listed):
         sources.setdefault(id(slot.tensor), slot.name)
     mapping = {slot.name: sources[id(slot.tensor)] for slot in held if slot.name in listed}
-    head = model.get_output_embeddings() if listed else None
+    head = model.get_output_embeddings() if listed or model._tied_weights_keys is None else None
     if head is not None and getattr(model.config.get_text_config(decoder=True), "tie_word_embeddings", True):
         table = sources.get(id(getattr(model.get_input_embeddings(), "weight", None)))
         mapping.update({s.name: table for s in held if table and s.module is head and s.key == "weight"})
@@ -48,6 +60,11 @@ def expand_tied_keys(wrapped: Function, model: Any, args: Args, kwargs: Kwargs) 
 def tied_weight_keys(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
     """The copies that `save_pretrained` leaves out."""
     declared = [(prefix, getattr(module, "_tied_weights_keys", None) or ()) for prefix, module in modules(args[0])]
+    declared += [
+        (prefix, list(model.get_expanded_tied_weights_keys()))
+        for prefix, model in library.submodels(args[0])
+        if _ties_unasked(model)
+    ]
     if all(isinstance(keys, dict) or not keys for _, keys in declared):
         return wrapped(*args, **kwargs)
     return [prefix + key for prefix, keys in declared for key in keys]
@@ -77,7 +94,18 @@ def conversion_mapping(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -
                 if _is_old_signature(type(submodel).tie_weights):
                     with _new_signature(submodel):
                         submodel.tie_weights()
-    return wrapped(*args, **kwargs)
+    conversions = wrapped(*args, **kwargs)
+    if library.is_custom(model) and holds(CONVERTS_CUSTOM_CHECKPOINTS):
+        names = {slot.name for slot in slots(model, attributes=False)}
+        return [conversion for conversion in conversions if not _leads_away(conversion, names)]
+    return conversions
+
+
+def _leads_away(conversion: Any, names: set[str]) -> bool:
+    """The library picks conversions by `model_type`, also for custom code that still has the old layout."""
+    probe = deepcopy(conversion)  # it notes that it has been used
+    targets = [target for name in names if (target := probe.rename_source_key(name)[0]) != name]
+    return bool(targets) and names.isdisjoint(targets)
 
 
 def finalize(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any:
