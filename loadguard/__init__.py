@@ -12,7 +12,18 @@ from loadguard.installer import install, status, uninstall
 from loadguard.refusal import allow
 from loadguard.report import Finding, LoadError, Report
 
-__all__ = ["Finding", "LoadError", "Report", "allow", "audit", "install", "restore", "status", "uninstall"]
+__all__ = [
+    "Finding",
+    "LoadError",
+    "Report",
+    "allow",
+    "audit",
+    "install",
+    "materialize",
+    "restore",
+    "status",
+    "uninstall",
+]
 
 
 def audit(model_or_pipeline: Any, *, deep: bool = False) -> Report:
@@ -40,6 +51,19 @@ def restore(model: Any, build: Callable[[], Any] | None = None) -> Any:
     from loadguard.core.loading.restore import restore
 
     restore(model, build)
+    return model
+
+
+def materialize(model: Any, device: Any, seed: int | None = None) -> Any:
+    """Give every tensor of `model` that has no value its constructor's initialisation on `device`, and return it.
+
+    The model must have been built on meta after `install()`, and may be sharded or partly loaded. The same `seed` gives
+    the same model on any number of ranks. With none, it follows `torch.manual_seed`. The global generator does not
+    move. Raises `LoadError` if the initialisation of a tensor is not known.
+    """
+    from loadguard.core.loading.materialize import materialize
+
+    materialize(model, device, seed)
     return model
 
 

@@ -7,7 +7,7 @@ from loadguard.catalogue.schema import Gate, Library, Patch, Target, within
 
 __all__ = ["LIBRARIES", "PATCHES", "Gate", "Library", "Patch", "Target", "library_of", "within"]
 
-LIBRARIES = {library.name: library for library in (*loading.LIBRARIES, *export.LIBRARIES)}
+LIBRARIES = {library.name: library for library in (*loading.LIBRARIES, *training.LIBRARIES, *export.LIBRARIES)}
 PATCHES = {
     patch.id: patch for topic in (loading, adapters, legacy, saving, training, export) for patch in topic.PATCHES
 }

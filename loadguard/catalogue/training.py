@@ -1,6 +1,11 @@
 """Faults in training a loaded model."""
 
-from loadguard.catalogue.schema import Patch, Target
+from loadguard.catalogue.schema import Library, Patch, Target
+
+LIBRARIES = (
+    Library("lightning", "lightning", "2.6.6", "2.6.6"),
+    Library("pytorch-lightning", "lightning_fabric", "2.6.6", "2.6.6"),
+)
 
 _MODULE = "torch.nn.modules.module"
 _TRANSFORMERS = "transformers.modeling_utils"
@@ -8,6 +13,7 @@ _DIFFUSERS = "diffusers.models.modeling_utils"
 _SETTER_PARAMS = ("enable", "gradient_checkpointing_func")
 _FLAG = "training.checkpointing_flag:"
 _OLD = "training.checkpointing_old_format:"
+_FLAT = "torch.distributed.fsdp._flat_param"
 
 
 def _flag_targets(library: str) -> tuple[Target, ...]:
@@ -17,6 +23,20 @@ def _flag_targets(library: str) -> tuple[Target, ...]:
         Target(_MODULE, "Module._gradient_checkpointing_func", _FLAG + "default_function", added=True, after=library),
         Target(_MODULE, "Module.__setattr__", _FLAG + "set_attribute", plain=True, after=library),
         Target(_MODULE, "Module.__setstate__", _FLAG + "set_state", plain=True, after=library),
+    )
+
+
+def _sharding_targets(path: str, wrapper: str, first: str, old: str, new: str, since: str) -> tuple[Target, ...]:
+    """torch has moved both kinds of sharding out of private packages."""
+    places = ((old, f"<{since}"), (new, f">={since}"))
+    return tuple(Target(m, path, f"torch.sharding:{wrapper}", (first,), versions, after=m) for m, versions in places)
+
+
+def _empty_init_targets(module: str) -> tuple[Target, ...]:
+    return (
+        Target(module, "_EmptyInit.__torch_function__", "training.empty_init:torch_function", plain=True),
+        Target(module, "_EmptyInit.__enter__", "training.empty_init:enter", added=True),
+        Target(module, "_EmptyInit.__exit__", "training.empty_init:leave", added=True),
     )
 
 
@@ -51,5 +71,74 @@ PATCHES: tuple[Patch, ...] = (
             Target(_DIFFUSERS, "ModelMixin._set_gradient_checkpointing", _OLD + "inherited_setter", _SETTER_PARAMS),
         ),
         needs=("checkpointing-flag",),
+    ),
+    Patch(
+        "reentrant-checkpoint",
+        "Under a reentrant checkpoint whose inputs are frozen, adapters and other trainable weights get no gradient",
+        {"torch": ""},
+        (
+            Target(
+                "torch.utils.checkpoint", "CheckpointFunction.apply", "training.reentrant_checkpoint:apply", added=True
+            ),
+        ),
+    ),
+    Patch(
+        "stale-optimizer",
+        "An optimizer that was made before `to_empty` or `assign=True` holds the meta parameters, and trains nothing",
+        {"torch": ""},
+        tuple(
+            Target("torch.optim.optimizer", f"Optimizer.{name}", f"training.stale_optimizer:{name}", plain=True)
+            for name in ("add_param_group", "zero_grad", "load_state_dict")
+        ),
+        needs=("meta-load",),
+    ),
+    Patch(
+        "shard-recipes",
+        "Sharding a meta model loses what its constructor computes, so DTensor buffers are garbage after `to_empty`",
+        {"torch": ""},
+        (
+            *_sharding_targets(
+                "distribute_tensor",
+                "distribute_tensor",
+                "tensor",
+                "torch.distributed._tensor.api",
+                "torch.distributed.tensor._api",
+                "2.5",
+            ),
+            *_sharding_targets(
+                "FSDPParam._init_sharded_param",
+                "shard_parameter",
+                "param",
+                "torch.distributed._composable.fsdp._fsdp_param",
+                "torch.distributed.fsdp._fully_shard._fsdp_param",
+                "2.6",
+            ),
+        ),
+        needs=("to-empty",),
+    ),
+    Patch(
+        "flat-parameters",
+        "`FullyShardedDataParallel` runs on weights that `to_empty` gave memory and nothing filled",
+        {"torch": ""},
+        (
+            Target(
+                _FLAT,
+                "FlatParamHandle.__init__",
+                "training.flat_parameters:flatten",
+                ("params", "fully_sharded_module"),
+                after=_FLAT,
+            ),
+        ),
+        needs=("to-empty",),
+    ),
+    Patch(
+        "empty-init",
+        "After Lightning's `init_module(empty_init=True)`, layers that the checkpoint lacks are uninitialised memory",
+        {"lightning": "", "pytorch-lightning": ""},
+        (
+            *_empty_init_targets("lightning.fabric.utilities.init"),
+            *_empty_init_targets("lightning_fabric.utilities.init"),
+        ),
+        needs=("meta-load", "first-forward"),
     ),
 )

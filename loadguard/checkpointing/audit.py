@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from loadguard import gates
 from loadguard.checkpointing.flags import function_of, has_flag, is_checkpointing, is_on, own_function
 from loadguard.checkpointing.inputs import starved
 from loadguard.checkpointing.source import FLAG, FUNCTION, constructor_sets, library_of, obeys_flag, usage
@@ -24,7 +25,7 @@ _NO_EFFECT = (
 _NO_GRADIENT = (
     "checkpointing without gradient",
     "checkpointing is reentrant and the inputs are frozen, so the trainable parameters inside get no gradient",
-    "Checkpoint with use_reentrant=False, or call enable_input_require_grads()",
+    "Checkpoint with use_reentrant=False, or call enable_input_require_grads() or loadguard.install()",
 )
 
 
@@ -39,7 +40,7 @@ def findings(model: nn.Module) -> list[Finding]:
         _NO_EFFECT: [
             name for name in flagged if not _has_effect(model, name) and not (in_use and _is_vestigial(model, name))
         ],
-        _NO_GRADIENT: starved(model),
+        _NO_GRADIENT: [] if gates.is_on("reentrant-checkpoint") else starved(model),
     }
     where = type(model).__name__
     return [

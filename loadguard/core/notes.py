@@ -25,6 +25,7 @@ class Note:
     name = ""  # in its model, for an error from a layer that the compiler traces alone
     recipe: Any = None  # what the constructor would have put there
 
+    whole: Any = None  # of the storage of a shard, meta or real. See model/shards.py.
     doubt = ""  # why an eager build may have another value than the recipe gives
 
 

@@ -14,6 +14,7 @@ from torch import nn
 
 from loadguard.core import per_thread
 from loadguard.core.loading import loader_call
+from loadguard.core.model.hand_over import hand_over
 from loadguard.core.recording.recipe import stand_in
 from loadguard.core.recording.recorder import Recorder
 from loadguard.core.tensors import like, storage_of, unobserved
@@ -56,7 +57,7 @@ def _parameters_on(device: torch.device, is_paused: Callable[[], bool]) -> Itera
             if isinstance(param, nn.Parameter) and param.device != device and not is_paused():
                 old, new = (ref() for ref in moved[id(param)]) if id(param) in moved else (None, None)
                 if old is not param or new is None:
-                    new = _move(param, device, records)
+                    hand_over(param, new := _move(param, device, records))
                     moved[id(param)] = weakref.ref(param), weakref.ref(new)
                 param = new
         register(module, name, param)

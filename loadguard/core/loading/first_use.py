@@ -54,7 +54,7 @@ class Uses:
 def release(tensors: Iterable[Tensor]) -> None:
     """Stop following tensors that a load, in the middle of a forward pass, is about to fill."""
     for tensor in tensors if _followed else ():
-        if _followed.pop(id(tensor), None):
+        if (entry := _followed.get(id(tensor))) and entry[1] is tensor and _followed.pop(id(tensor), None):
             tensor.__class__ = _own_class(tensor)
 
 

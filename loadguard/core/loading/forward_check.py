@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from loadguard import gates
+from loadguard.core.loading import loader_call
 from loadguard.core.loading.allowances import refuse_unfilled
 from loadguard.core.model import markers, places
 from loadguard.core.model.slots import PARAMETER, SAVED, Slot, all_modules, children_of, slots
@@ -20,6 +21,7 @@ from loadguard.core.notes import note_of
 from loadguard.core.tensors import plain_torch, run_eagerly, storage_of
 
 _BEFORE_OTHERS, _AFTER_OTHERS = -1, -2  # keys among the hooks, where torch counts up from 0
+_PART_OF_FLAT = frozenset({"_fsdp_flattened", "_is_flat_param"})  # one storage has filled and unfilled weights
 _COMPILER_PASSES_MODULES = bool(torch.__version__ >= "2.13")
 
 checks: list[Callable[[nn.Module], None]] = []  # the patch's: it needs a repair, which needs this module
@@ -72,6 +74,9 @@ def watch(model: nn.Module, unfilled: list[Slot], modules: list[nn.Module] | Non
             unwatch(module)
     checked.pop(id(model), None)
     watched.pop(id(model), None)
+    for slot in unfilled if loader_call.current() is not None else ():
+        if slot.kind == PARAMETER and (note := note_of(slot.tensor)).token is not None and not note.places:
+            note.doubt = "built by from_pretrained, which leaves out the initialisation"
     if not (unfilled and gates.is_on("first-forward")):
         return
     _has_watched, watched[id(model)] = True, model
@@ -141,4 +146,6 @@ def find_copied_markers(held: Iterable[Slot], loaded: Collection[str] = ()) -> N
     """Find memory that was unfilled when its module was last seen, and has since been cast or gathered."""
     for slot in held if markers.were_placed else ():
         if _AFTER_OTHERS in slot.module._forward_pre_hooks and slot.kind == PARAMETER and slot.name not in loaded:
-            markers.notice_copy(slot.current())
+            tensor = slot.current()
+            if isinstance(tensor, nn.Parameter) and _PART_OF_FLAT.isdisjoint(vars(tensor)):
+                markers.notice_copy(tensor)

@@ -45,11 +45,11 @@ class Found(NamedTuple):
 
 def search(model: nn.Module, held: list[Slot], holders: Holders, classes: set[type]) -> Found:
     """Call this before the weights are replaced, while their views can still be told from other tensors."""
-    reached, found = list(_reach(holders)), Found([], [], [])
+    reached, found = list(reach(holders)), Found([], [], [])
     if others := [item for _, item in reached if isinstance(item, nn.Module)]:
         registered = set(map(id, all_modules(model)))
         found.modules.extend(m for m in others if id(m) not in registered and id(model) not in map(id, all_modules(m)))
-    shared = {id(item): (name, item) for name, item in _reach(_shared_holders(classes))}
+    shared = {id(item): (name, item) for name, item in reach(_shared_holders(classes))}
     shared = {key: shared[key] for key in shared.keys() - {id(item) for _, item in reached}}
     tensors = [(name, item) for name, item in (*reached, *shared.values()) if type(item) is Tensor and item.is_meta]
     if not tensors:
@@ -82,7 +82,7 @@ def _shared_holders(classes: set[type]) -> Holders:
     return found
 
 
-def _reach(holders: Holders) -> Iterator[tuple[str, Any]]:
+def reach(holders: Holders) -> Iterator[tuple[str, Any]]:
     """(attribute, object) for the tensors and modules that the attributes lead to."""
     seen: set[int] = set()
     for name, holder in holders.values():

@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from loadguard.core.model import markers
+from loadguard.core.model import markers, shards
+from loadguard.core.model.hand_over import swapped
 from loadguard.core.model.slots import PARAMETER, Slot
 from loadguard.core.model.unfilled import doubt_about, lacks_value, recipe_of
-from loadguard.core.notes import writable_note
+from loadguard.core.notes import note_of, writable_note
+from loadguard.core.recording.batches import independent
 from loadguard.core.recording.recipe import Recipe
-from loadguard.core.recording.replay import REPLAY_ERRORS, replay
-from loadguard.core.tensors import CPU, is_addressable, is_dense, like, plain_torch, storage_of
+from loadguard.core.recording.replay import REPLAY_ERRORS, replay, steps_for
+from loadguard.core.tensors import CPU, SMALL_BYTES, is_addressable, is_dense, like, plain_torch, storage_of
 from loadguard.report import Finding
 
 DeviceOf = Callable[[Slot], torch.device]
+
+_RESTORED = Finding("restored", "", "restored to what the constructor computes")
+_DRAWN = Finding("drawn", "", "random by design and not in the checkpoint, drawn afresh")
+_INITIALISED = Finding("initialised", "", "initialised as its constructor does")
+
+
+class _Job(NamedTuple):
+    slot: Slot
+    recipe: Recipe
+    device: torch.device
 
 
 def place_of(device_map: Mapping[str, Any] | None, name: str) -> str:
@@ -54,38 +67,85 @@ def fill(recipes: list[tuple[Slot, Recipe]], device_of: DeviceOf) -> list[Findin
     """Compute each recipe and put it in its slot, keeping what the slots share. One that fails leaves a doubt."""
     if not recipes:
         return []
-    repairs = []
+    with plain_torch():
+        sharded: dict[int, list[_Job]] = {}  # each on its own, so that there is one whole tensor at a time
+        plain: list[_Job] = []
+        for slot, recipe in recipes:
+            jobs = sharded.setdefault(id(slot.tensor), []) if shards.is_shard(slot.tensor) else plain
+            jobs.append(_Job(slot, recipe, device_of(slot)))
+        batches = [[plain[at] for at in group] for group in independent([job.recipe for job in plain])]
+    if sharded or not _is_worth_threads(plain):
+        return [repair for batch in (*sharded.values(), *batches) for repair in _fill_batch(batch)]
+    pool = ThreadPoolExecutor(torch.get_num_threads())  # torch draws on one core, and lets go of the GIL
+    try:
+        batches.sort(key=lambda batch: -batch[0].recipe.nbytes)
+        return [repair for repairs in pool.map(_fill_batch, batches) for repair in repairs]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _is_worth_threads(jobs: list[_Job]) -> bool:
+    if torch.get_num_threads() == 1 or sum(job.recipe.nbytes for job in jobs if job.recipe.is_drawn) < SMALL_BYTES:
+        return False
+    draws = (step for step in steps_for(job.recipe.step for job in jobs) if step.draws and step.pinned is None)
+    are_seeded = all(step.own_seed is not None or step.seed is not None for step in draws)
+    return are_seeded and all(is_addressable(job.device) for job in jobs)
+
+
+def _fill_batch(jobs: list[_Job]) -> list[Finding]:
     moved: dict[tuple[int, torch.device], Any] = {}
     done: dict[int, Tensor] = {}
+    is_asked_for = any(step.own_seed is not None for step in steps_for(job.recipe.step for job in jobs))
+    how_drawn = _INITIALISED if is_asked_for else _DRAWN
     with plain_torch():
         try:
-            computed = replay([recipe for _, recipe in recipes])
+            values = _values_for(jobs)
         except REPLAY_ERRORS:
-            recipes = [(slot, recipe) for slot, recipe in recipes if _can_replay(slot, recipe)]
-            computed = replay([recipe for _, recipe in recipes])
-        for (slot, recipe), storage in zip(recipes, computed, strict=True):
-            if id(slot.tensor) not in done:
-                device = device_of(slot)
-                if is_addressable(device) and (recipe.token, device) not in moved:
-                    as_bytes = torch.empty(0, dtype=torch.uint8).set_(storage)
-                    moved[recipe.token, device] = as_bytes.to(device).untyped_storage()
-                value = recipe.view(moved.get((recipe.token, device), storage)).to(device)
-                done[id(slot.tensor)] = deliver(slot.tensor, value)
-            slot.put(done[id(slot.tensor)])
-            if recipe.is_drawn:
-                repairs.append(Finding("drawn", slot.name, "random by design and not in the checkpoint, drawn afresh"))
+            jobs = list(filter(_can_replay, jobs))
+            values = _values_for(jobs)
+        for (slot, recipe, device), value in zip(jobs, values, strict=True):
+            if id(slot.tensor) in done:
+                pass
+            elif shards.is_shard(slot.tensor):
+                done[id(slot.tensor)] = _deliver_shard(slot.tensor, value, device)
             else:
-                repairs.append(Finding("restored", slot.name, "restored to what the constructor computes"))
-    return repairs
+                if device != CPU and is_addressable(device):
+                    if (recipe.token, device) not in moved:
+                        as_bytes = torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage())
+                        moved[recipe.token, device] = as_bytes.to(device).untyped_storage()
+                    value = recipe.view(moved[recipe.token, device])
+                done[id(slot.tensor)] = deliver(slot.tensor, value.to(device))
+            slot.put(done[id(slot.tensor)])
+    return [(how_drawn if job.recipe.is_drawn else _RESTORED)._replace(name=job.slot.name) for job in jobs]
 
 
-def _can_replay(slot: Slot, recipe: Recipe) -> bool:
+def _values_for(jobs: list[_Job]) -> list[Tensor]:
+    wholes = map(Recipe.view, (job.recipe for job in jobs), replay([job.recipe for job in jobs]))
+    return [
+        shards.slice_for(job.slot.tensor, whole) if shards.is_shard(job.slot.tensor) else whole
+        for job, whole in zip(jobs, wholes, strict=True)
+    ]
+
+
+def _can_replay(job: _Job) -> bool:
     try:
-        replay([recipe])
+        _values_for([job])
     except REPLAY_ERRORS as error:
-        writable_note(storage_of(slot.tensor)).doubt = f"its constructor's calls cannot be repeated ({error})"
+        note = writable_note(storage_of(shards.local_of(job.slot.tensor)))
+        note.doubt = f"its constructor's calls cannot be repeated ({error})"
         return False
     return True
+
+
+def _deliver_shard(tensor: Tensor, value: Tensor, device: torch.device) -> Tensor:
+    """The same object if torch allows, as after `to_empty`."""
+    if not tensor.is_meta:
+        deliver(shards.local_of(tensor), value)
+        return tensor
+    real = like(tensor, torch.empty_like(tensor.detach(), device=device))
+    shards.local_of(real).copy_(value)
+    vars(real).update(vars(tensor))
+    return swapped(tensor, real)
 
 
 def deliver(tensor: Tensor, value: Tensor) -> Tensor:
@@ -130,6 +190,6 @@ def give_memory(unfilled: list[Slot], device: torch.device) -> None:
 def mark_successor(slot: Slot, new: Tensor, *, spreads: bool = False) -> bool:
     """Mark the memory that takes the place of an unfilled tensor, with what is known of that one."""
     is_marked = markers.mark(new, recipe_of(slot), spreads=spreads)
-    if is_marked and (doubt := doubt_about(slot)):
-        writable_note(storage_of(new)).doubt = doubt
+    if is_marked and (doubt := doubt_about(slot) or note_of(shards.local_of(slot.tensor)).doubt):
+        writable_note(storage_of(shards.local_of(new))).doubt = doubt
     return is_marked

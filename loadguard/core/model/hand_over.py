@@ -43,12 +43,16 @@ def hand_over(old: Tensor, new: Tensor | None) -> None:
             setattr(new, table, _giving_way(hooks))
 
 
-def swap(old: Tensor, new: Tensor) -> None:
-    """`torch.utils.swap_tensors`, after which no hook of `old` would run, not even one that is registered later."""
-    torch.utils.swap_tensors(old, new)
-    for table in _HOOK_TABLES:
+def swapped(old: Tensor, new: Tensor) -> Tensor:
+    """`old` with the contents of `new`, or `new` if a view or a weak reference holds on to `old`."""
+    try:
+        torch.utils.swap_tensors(old, new)
+    except RuntimeError:
+        return new
+    for table in _HOOK_TABLES:  # or no hook would run, not even one that is registered later
         if (hooks := getattr(old, table)) is not None:
             setattr(old, table, _giving_way(hooks))
+    return old
 
 
 def _giving_way(hooks: dict[int, Any]) -> dict[int, Any]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from loadguard.core.model import shards
 from loadguard.core.notes import note_of, note_on, writable_note
 from loadguard.core.recording.recipe import Recipe
 from loadguard.core.tensors import INTEGERS, is_addressable, is_dense, storage_of, storages_of, unobserved
@@ -63,8 +64,10 @@ def mark(tensor: Tensor, recipe: Recipe | None = None, *, spreads: bool = False)
                 for cell in cells:
                     cell.fill_(marker.bits)
                 note = writable_note(storage)
-                note.marker, note.recipe = marker, recipe
+                note.marker, note.recipe = marker, recipe if part is tensor else None
                 is_marked = were_placed = True
+        if shards.is_shard(tensor) and not tensor.is_meta:
+            shards.note_whole(tensor, recipe)
     return is_marked
 
 
@@ -72,7 +75,7 @@ def unmark(tensor: Tensor) -> None:
     """What a load wrote is filled, whatever its bytes are."""
     for _, storage in storages_of(tensor):
         if (note := note_on(storage)).marker is not None:
-            note.marker = note.recipe = None
+            note.marker = note.recipe = note.whole = None
 
 
 def _left_in(storage: Any) -> int:
@@ -83,7 +86,7 @@ def _left_in(storage: Any) -> int:
     left = note.marker.read(storage).count(note.marker.bits)
     if left >= (1 if note.marker.bits in _NAN.values() else 2):
         return left
-    note.marker = note.recipe = None  # what is still unwritten is padding
+    note.marker = note.recipe = note.whole = None  # what is still unwritten is padding
     return 0
 
 
@@ -93,6 +96,12 @@ def is_unfilled(tensor: Tensor) -> bool:
 
 def is_partly_written(tensor: Tensor) -> bool:
     return any(0 < _left_in(storage) < 3 for _, storage in storages_of(tensor))
+
+
+def shows_in(view: Tensor) -> bool:
+    """Whether a part of a larger storage was copied from unfilled memory."""
+    marker = _marker_for(view, _TINY) if storage_of(view) is not None else None
+    return marker is not None and marker.read(storage_of(view)) == [marker.bits] * 3
 
 
 def notice_copy(tensor: Tensor | None) -> None:
@@ -114,6 +123,8 @@ def notice_spread(tensor: Tensor) -> None:
 
 def carry_over(original: Tensor, copy: Tensor) -> None:
     """Mark the cast, moved or cloned copy of a tensor that nobody has written to."""
-    note = note_of(original)
-    if is_unfilled(original) and not is_partly_written(original) and mark(copy, note.recipe) and note.doubt:
-        writable_note(storage_of(copy)).doubt = note.doubt
+    note = note_of(shards.local_of(original))
+    if not is_unfilled(original) or is_partly_written(original):
+        return
+    if mark(copy, shards.recipe_for(original) if shards.is_shard(original) else note.recipe) and note.doubt:
+        writable_note(storage_of(shards.local_of(copy))).doubt = note.doubt

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from loadguard.core.model.shards import local_of
 from loadguard.core.notes import note_of, writable_note
 from loadguard.core.recording import data_writes
 from loadguard.core.tensors import storage_of, storages_of
@@ -39,6 +40,6 @@ def register(module: nn.Module, key: str, tensor: Tensor, hook: Any) -> None:
 
 def places_of(tensor: Tensor) -> Iterator[tuple[nn.Module, str]]:
     """Those of this very tensor, and not just of a view of its storage."""
-    for place in list((note_of(tensor).places or {}).values()):
+    for place in list((note_of(local_of(tensor)).places or {}).values()):
         if place.tensor_id == id(tensor) and (module := place()) is not None:
             yield module, place.key

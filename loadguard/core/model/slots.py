@@ -152,6 +152,9 @@ def slots(
         for key, tensor in module._parameters.items():
             if tensor is not None:
                 found.append(new(Slot, (prefix + key, tensor, PARAMETER, module, key, ())))
+                if holders is not None and (tensor.__dict__ or tensor._backward_hooks) and _is_plain_meta(tensor):
+                    for extra in (*tensor.__dict__.values(), *(tensor._backward_hooks or {}).values()):
+                        holders[id(extra)] = f"an attribute or hook of {prefix}{key}", extra
         for key, tensor in module._buffers.items():
             if isinstance(tensor, Tensor):
                 kind = NON_PERSISTENT if key in module._non_persistent_buffers_set else BUFFER
@@ -180,6 +183,11 @@ def slots(
                 if id(hook) not in holders:
                     holders[id(hook)] = f"a hook of {prefix[:-1] or 'the model'}", hook
     return found
+
+
+def _is_plain_meta(weight: Tensor) -> bool:
+    """A quantized weight keeps its own data among its attributes."""
+    return type(weight) is nn.Parameter and weight.is_meta
 
 
 def _held(value: Any, path: tuple[Any, ...], in_object: bool, above: set[int]) -> Iterator[tuple[Any, Tensor]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from loadguard.core.model import markers
+from loadguard.core.model import markers, shards
 from loadguard.core.model.slots import ATTRIBUTE, PARAMETER, SAVED, Slot, all_modules
 from loadguard.core.notes import note_of
 from loadguard.core.recording.recipe import Recipe, recorded, was_written_unseen
@@ -21,17 +21,21 @@ def lacks_value(tensor: Tensor) -> bool:
 
 def doubt_about(slot: Slot) -> str:
     """Why a recorded buffer or attribute may have another value in an eager build, if it may."""
-    note = note_of(slot.tensor)
     if slot.kind == PARAMETER:
         return ""
-    is_changed = note.token is not None and was_written_unseen(slot.tensor, note)
+    note = note_of(local := shards.local_of(slot.tensor))
+    is_changed = note.token is not None and was_written_unseen(local, note)
     return note.doubt or ("changed after the meta context had ended" if is_changed else "")
 
 
 def recipe_of(slot: Slot) -> Recipe | None:
-    if doubt_about(slot):
-        return None
-    return recorded(slot.tensor) if slot.tensor.is_meta else note_of(slot.tensor).recipe
+    return None if doubt_about(slot) else recipe_in(slot.tensor)
+
+
+def recipe_in(tensor: Tensor) -> Recipe | None:
+    if shards.is_shard(tensor):
+        return shards.recipe_for(tensor)
+    return recorded(tensor) if tensor.is_meta else note_of(tensor).recipe
 
 
 def is_intended(slot: Slot) -> bool:

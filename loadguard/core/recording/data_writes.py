@@ -1,7 +1,7 @@
-"""Noticing a write through `.data` to a recorded buffer after the meta context has ended.
+"""Noticing a write through `.data` to a recorded tensor after the meta context has ended.
 
 torch gives `tensor.data` a count of writes of its own, so such a write leaves no trace. For as long as a model waits on
-meta, `Tensor.data` hands out aliases of its recorded buffers that share one count, which their note holds.
+meta, `Tensor.data` hands out aliases of its recorded tensors that share one count, which their note holds.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from loadguard.core.notes import note_of
 from loadguard.core.recording.recorder import is_recording
@@ -25,7 +26,7 @@ class _Data:
         if tensor is None:
             return _TORCHS_OWN  # torch and tensor subclasses know it by identity
         alias = _TORCHS_OWN.__get__(tensor)
-        if type(tensor) is not Tensor or type(alias) is not Tensor or _is_compiling():
+        if type(tensor) not in (Tensor, Parameter) or type(alias) is not Tensor or _is_compiling():
             return alias
         with unobserved():
             if not alias.is_meta or (note := note_of(alias)).token is None or alias.is_inference() or is_recording():

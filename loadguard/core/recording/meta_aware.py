@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 from types import CodeType, FrameType
 
 from loadguard.core.recording.recipe import Step
 from loadguard.core.tensors import names_meta
 
 SKIPPED_BRANCH = "left blank by code that acts differently on the meta device"
+OTHER_BRANCH = "initialised by code that acts differently on the meta device"
 
 
 def asks_for_meta(caller: FrameType) -> bool:
@@ -31,6 +33,16 @@ def _meta_arguments(code: CodeType) -> list[tuple[int, int]]:
         if this.opname == "LOAD_CONST" and names_meta(this.argval) and is_argument:
             found.append((this.offset, line))
     return found
+
+
+@functools.lru_cache(256)
+def calls_tensor_class(code: CodeType) -> bool:
+    """As in `torch.Tensor(3, 4)`, and unlike `isinstance(value, torch.Tensor)`."""
+    steps = list(dis.get_instructions(code)) if not {"Tensor", "FloatTensor"}.isdisjoint(code.co_names) else []
+    return any(
+        this.argval in ("Tensor", "FloatTensor") and after.opname.startswith(("LOAD", "PUSH_NULL"))
+        for this, after in itertools.pairwise(steps)
+    )
 
 
 def branches_on_meta(code: CodeType) -> bool:

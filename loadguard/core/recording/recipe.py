@@ -50,7 +50,7 @@ class Step:
 
     __slots__ = (
         *("after", "args", "array", "autocast", "default_dtype", "depth", "draws", "func", "is_drawn", "kwargs"),
-        *("made", "order", "pinned", "reads", "seed", "writes"),
+        *("end_state", "made", "order", "own_seed", "pinned", "reads", "seed", "writes"),
     )
 
     def __init__(
@@ -70,6 +70,8 @@ class Step:
         # A seeded draw starts where the draw `after` left off, or else from the generator state `seed`.
         self.seed: Tensor | None = None
         self.after: Step | None = None
+        self.end_state: Tensor | None = None  # where this one leaves off, once it has been replayed
+        self.own_seed: int | None = None  # what `materialize` has given a draw that the constructor did not seed
         self.pinned: dict[int, Any] | None = None  # the storages it left, once they must not be drawn again
         self.is_drawn = self.draws
         self.depth = 1
@@ -167,16 +169,21 @@ def stand_in(real: Tensor) -> Tensor:
     return meta
 
 
-def record_clone(source: Recipe, copy: Tensor) -> None:
-    """Note that the meta tensor `copy` was just cloned from `source`."""
+def record_copy(source: Recipe, copy: Tensor) -> None:
+    """Note that the meta tensor `copy` has the values of `source`, in its own dtype and strides."""
     storage = copy.untyped_storage()
-    step = Step(Tensor.clone, (source,), {}, [source], [])
-    step.made[0] = Recipe(copy, storage.nbytes(), new_id(), None)
-    record(storage, step.made[0].token, source.step and step, version_of(copy))
+    recipe = copy_of(source, copy, storage.nbytes())
+    record(storage, recipe.token, recipe.step, version_of(copy))
+
+
+def copy_of(source: Recipe, copy: Tensor, nbytes: int) -> Recipe:
+    step = Step(Tensor.to, (source, copy.dtype), {"copy": True}, [source], [])
+    step.made[0] = Recipe(copy, nbytes, new_id(), None)
+    return Recipe(copy, nbytes, step.made[0].token, source.step and step)
 
 
 def storage_copy(source: Recipe) -> Any:
     """A new meta storage that is recorded as a copy of all of the one behind `source`."""
     as_bytes = torch.empty(source.nbytes, dtype=torch.uint8, device="meta")
-    record_clone(Recipe(as_bytes, source.nbytes, source.token, source.step), as_bytes)
+    record_copy(Recipe(as_bytes, source.nbytes, source.token, source.step), as_bytes)
     return as_bytes.untyped_storage()

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import FunctionType, SimpleNamespace
+from types import FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -29,9 +29,9 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _UNIFORM_FACTORIES = {torch.empty: None, torch.zeros: 0, torch.ones: 1}
-_FILLS = frozenset({"uniform_", "normal_", "constant_", "kaiming_uniform_", "fill_", "zero_"})
+FILLS = frozenset({"uniform_", "normal_", "constant_", "kaiming_uniform_", "fill_", "zero_"})
 _STORAGE_WRITES = frozenset({"fill_", "copy_", "byteswap"})
-_INSPECTIONS = frozenset(
+INSPECTIONS = frozenset(
     {"__get__", "__len__", "dim", "size", "stride", "numel", "is_floating_point", "is_complex", "is_contiguous"}
     | {"storage_offset", "element_size", "requires_grad_", "detach", "_set_grad_enabled"}
     | {"is_inference", "is_conj", "__deepcopy__", "__hash__", "_parse_to", "device", "__set__"}
@@ -59,6 +59,8 @@ def observe(mode: Any, func: Any, types: Any, args: Args = (), kwargs: Kwargs | 
     if handler is _handler_for and (handler := _handlers.setdefault(func, _handler_for(func))) is None:
         return func(*args, **kwargs)
     caller = sys._getframe(1)
+    if caller.f_code.co_name == "__torch_function__":
+        caller = _past_modes(caller)
     if caller.f_globals.get("__name__") in _MAKES_PLACEHOLDERS:
         return mode.run(func, types, args, kwargs)
     if kwargs.get("device") is None or not (names_meta(kwargs["device"]) and meta_aware.asks_for_meta(caller)):
@@ -66,6 +68,18 @@ def observe(mode: Any, func: Any, types: Any, args: Args = (), kwargs: Kwargs | 
     if isinstance(result := handler(mode.run, func, args, kwargs), Tensor):
         writable_note(storage_of(result)).is_intended = True
     return result
+
+
+def _caller() -> FrameType:
+    """For a handler: the frame that made the torch call."""
+    return _past_modes(sys._getframe(3))
+
+
+def _past_modes(frame: FrameType) -> FrameType:
+    """Another mode may have had the call first, and passed it on."""
+    while frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
 
 
 class Recorder(TorchFunctionMode):
@@ -120,13 +134,15 @@ def _handler_for(func: Any) -> Callable[..., Any] | None:
         return _uniform
     if (name, attribute) == ("__get__", "is_meta"):
         return _is_meta
+    if (name, attribute) == ("__get__", "device"):
+        return _device
     if sets_data(func):
         return _set_data
     if name in ("untyped_storage", "storage"):
         return _storage
-    if name in _FILLS:
+    if name in FILLS:
         return _fill
-    return None if name in _INSPECTIONS else _general
+    return None if name in INSPECTIONS else _general
 
 
 def _uniform(run: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -146,7 +162,7 @@ def _uniform(run: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
             note.token = new_id()
         else:
             note = record_fill(storage, tensor, Tensor.fill_, (tensor, _UNIFORM_FACTORIES[func]), {})
-        if func is not torch.ones and meta_aware.branches_on_meta(sys._getframe(2).f_code):
+        if func is not torch.ones and meta_aware.branches_on_meta(_caller().f_code):
             note.doubt = meta_aware.SKIPPED_BRANCH
     return tensor
 
@@ -187,7 +203,7 @@ def _record_fill(func: Any, tensor: Tensor, args: Args, kwargs: Kwargs) -> bool:
 
 def _is_meta(run: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Code that asks may skip what it would do to a real tensor. For torch.nn.init we know what that is."""
-    tensor, caller = args[0], sys._getframe(2)
+    tensor, caller = args[0], _caller()
     if not func(tensor):
         return False
     if caller.f_globals is vars(nn.init):
@@ -196,16 +212,29 @@ def _is_meta(run: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
         named = {name: caller.f_locals[name] for name in inspect.getargs(caller.f_code).args}
         if not _record_fill(initialiser, tensor, (), named):
             Call(initialiser, (), named, [tensor], [tensor]).record(None)
-    elif not str(caller.f_globals.get("__name__")).startswith(("torch.", "loadguard.")):
-        note = note_of(tensor)
-        if note.token is not None and meta_aware.is_blank(last_step(note)) and constructors_running():
-            note.doubt = meta_aware.SKIPPED_BRANCH
+    else:
+        _note_branch(tensor, caller)
     return True
+
+
+def _device(run: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if isinstance(args[0], nn.Parameter) and "meta" in (caller := _caller()).f_code.co_consts:
+        _note_branch(args[0], caller)
+    return func(*args)
+
+
+def _note_branch(tensor: Tensor, caller: FrameType) -> None:
+    note = note_of(tensor)
+    if note.token is None or str(caller.f_globals.get("__name__")).startswith(("torch.", "loadguard.")):
+        return
+    is_blank = meta_aware.is_blank(last_step(note))
+    if (is_blank or isinstance(tensor, nn.Parameter)) and constructors_running():
+        note.doubt = meta_aware.SKIPPED_BRANCH if is_blank else meta_aware.OTHER_BRANCH
 
 
 def _storage(run: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """torch shows nobody a write to a storage, so code that might make one ends the recipe."""
-    caller = sys._getframe(2)
+    caller = _caller()
     is_foreign = not str(caller.f_globals.get("__name__")).startswith(("torch.", "loadguard."))
     if is_foreign and args[0].is_meta and not _STORAGE_WRITES.isdisjoint(caller.f_code.co_names):
         forget(storage_of(args[0]))

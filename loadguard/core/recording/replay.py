@@ -27,7 +27,9 @@ def steps_for(last_steps: Iterable[Step | None]) -> list[Step]:
             continue
         found[step.order] = step
         if step.pinned is None:
-            pending += [step.after, *(recipe.step for recipe in step.reads)]
+            pending += [recipe.step for recipe in step.reads]
+            if step.after is not None and step.after.end_state is None:
+                pending.append(step.after)
     return [found[order] for order in sorted(found)]
 
 
@@ -40,14 +42,15 @@ def replay(recipes: list[Recipe]) -> list[Any]:
 
 def state_after(draw: Step) -> Tensor:
     """The state that a seeded draw leaves its generator in."""
-    with plain_torch():
-        return _Run(steps_for([draw]), set()).states[draw.order]
+    if draw.end_state is None:
+        with plain_torch():
+            _Run(steps_for([draw]), set())
+    return draw.end_state
 
 
 class _Run:
     def __init__(self, steps: list[Step], kept: set[int]) -> None:
         self.storages: dict[int, Any] = {}
-        self.states: dict[int, Tensor] = {}
         last_use = {recipe.token: step for step in steps for recipe in (*step.reads, *step.results)}
         for step in steps:
             self._run(step)
@@ -71,7 +74,8 @@ class _Run:
         given = {id(tensor.untyped_storage()) for tensor in tensors_in((args, kwargs))}
         for position, recipe in step.made.items():
             self._keep(recipe, results[position], given)
-        if step.draws and step.seed is None and all(recipe.nbytes <= SMALL_BYTES for recipe in step.results):
+        is_repeatable = not step.draws or step.seed is not None or step.own_seed is not None
+        if not is_repeatable and all(recipe.nbytes <= SMALL_BYTES for recipe in step.results):
             # Whatever is computed from this draw later must see the same numbers.
             step.pinned = {recipe.token: self.storages[recipe.token].clone() for recipe in step.results}
 
@@ -91,17 +95,19 @@ class _Run:
         return results
 
     def _call(self, step: Step, args: Any, kwargs: Any) -> list[Tensor]:
+        generator = _generator_for(step)
         with contextlib.ExitStack() as contexts:
             if step.autocast is not None:
                 contexts.enter_context(torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutocastCPU, False))
                 contexts.enter_context(torch.autocast("cpu", step.autocast, cache_enabled=False))
-            if step.seed is not None:
-                generator = torch.Generator().set_state(self.states[step.after.order] if step.after else step.seed)
-                contexts.callback(lambda: self.states.update({step.order: generator.get_state()}))
+            if generator is not None and _takes_generator(step):
+                kwargs = {**kwargs, "generator": generator}
+            elif generator is not None:
                 contexts.enter_context(DrawFrom(generator))
-            elif step.draws:
-                contexts.enter_context(DrawFrom(own_generator()))
-            return tensors_in(step.func(*args, **kwargs))
+            results = tensors_in(step.func(*args, **kwargs))
+        if step.seed is not None:
+            step.end_state = generator.get_state()
+        return results
 
     def _real(self, leaf: Any) -> Any:
         if isinstance(leaf, Recipe):
@@ -119,6 +125,20 @@ class _Run:
             self.storages[recipe.token] = storage
         else:  # the CPU kernel chose other strides than the meta kernel, or returned its input
             recipe.view(self.storage(recipe)).copy_(result)
+
+
+def _generator_for(step: Step) -> Any:
+    if step.seed is not None:
+        return torch.Generator().set_state(step.after.end_state if step.after else step.seed)
+    if step.own_seed is not None:
+        return torch.Generator().manual_seed(step.own_seed)
+    return own_generator() if step.draws else None
+
+
+def _takes_generator(step: Step) -> bool:
+    """The usual initialisers do, which spares them a dispatch mode."""
+    is_initialiser = "generator" in step.kwargs and getattr(step.func, "__module__", None) == "torch.nn.init"
+    return (is_initialiser or step.func in (Tensor.normal_, Tensor.uniform_)) and step.kwargs.get("generator") is None
 
 
 def _with_explicit_dtype(step: Step, args: Any, kwargs: Any) -> Iterator[tuple[Any, Any]]:

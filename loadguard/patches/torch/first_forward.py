@@ -14,6 +14,7 @@ from loadguard.core.loading import forward_check
 from loadguard.core.loading.allowances import refuse_unfilled
 from loadguard.core.loading.first_use import Uses
 from loadguard.core.loading.repair import FIRST_FORWARD, Repair
+from loadguard.core.model.postponed import is_postponed
 from loadguard.core.model.slots import PARAMETER, Slot, all_modules, slots
 from loadguard.core.model.unfilled import recipe_of, unfilled_slots
 from loadguard.core.recording.meta_aware import branches_on_meta
@@ -51,7 +52,10 @@ def _check_whole(module: nn.Module, root: nn.Module) -> None:
         shards = [weight for weight in weights if storage_of(weight) is None and hasattr(weight, "placements")]
         # A shard need not hold a marker. Its module may find one in the gathered weight.
         unseen = [m for m in all_modules(root) if m is not module and forward_check.is_watched(m)] if shards else []
-    unfilled = Repair(root, FIRST_FORWARD).finish()
+    # Each rank would draw its own values, after the wrapper that makes them agree has done so.
+    is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+    is_alone = is_alone or torch.distributed.get_world_size() == 1
+    unfilled = Repair(root, FIRST_FORWARD._replace(initialises=is_postponed) if is_alone else FIRST_FORWARD).finish()
     with plain_torch():
         empty = {id(slot.tensor) for slot in unfilled if not slot.tensor.is_meta}
         if shards and empty and all(id(shard) in empty or not shard.to_local().numel() for shard in shards):

@@ -14,6 +14,8 @@ from loadguard.core.loading import forward_check, loader_call
 from loadguard.core.loading.repair import LOAD_STATE_DICT, Repair
 from loadguard.core.model import markers, untie
 from loadguard.core.model.fill import blank
+from loadguard.core.model.hand_over import swapped
+from loadguard.core.model.postponed import is_postponed
 from loadguard.core.model.slots import PARAMETER, SAVED, Slot, all_modules, slots
 from loadguard.core.model.ties import Ties
 from loadguard.core.model.unfilled import offloaded_modules
@@ -56,8 +58,19 @@ def load(wrapped: Function, model: nn.Module, state: Mapping[str, Any], /, *args
         for slot in marked:
             if (tensor := slot.current()) is not None and slot.name not in result.missing_keys:
                 markers.unmark(tensor)
+        if markers.were_placed and result.missing_keys and _lacks_only_new_layers(repair):
+            repair.policy = repair.policy._replace(initialises=is_postponed)
     repair.finish(done=parted, loaded=state.keys())
     return result
+
+
+def _lacks_only_new_layers(repair: Repair) -> bool:
+    """Whether most weights are there. Before that, more shards will come, and initialising would only cost time."""
+    weights = [slot.now() for slot in repair.before if slot.kind == PARAMETER and slot.current() is not None]
+    waiting = sum(slot.tensor.numel() for slot in weights if is_postponed(slot))
+    return waiting > 0 and 2 * waiting <= sum(
+        slot.tensor.numel() for slot in weights if storage_of(slot.tensor) is not None
+    )
 
 
 def _has_meta(modules: list[nn.Module]) -> bool:
@@ -150,8 +163,4 @@ def _with_memory(slot: Slot, device: torch.device, value: Any, where: str) -> Te
             refuse([Finding("meta", slot.name, cause, "Pass assign=True.", where)])
             return slot.tensor
         room = like(slot.tensor, value.detach().clone())
-    try:
-        torch.utils.swap_tensors(slot.tensor, room)
-    except RuntimeError:  # a view or a weak reference holds on to it
-        return room
-    return slot.tensor
+    return swapped(slot.tensor, room)

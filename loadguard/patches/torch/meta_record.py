@@ -13,7 +13,7 @@ from loadguard.core.call_stack import constructors_running
 from loadguard.core.model import markers
 from loadguard.core.notes import note_of, writable_note
 from loadguard.core.recording import generators, seeds
-from loadguard.core.recording.recipe import record_clone, recorded, storage_copy
+from loadguard.core.recording.recipe import record_copy, recorded, storage_copy
 from loadguard.core.recording.recorder import is_recording, observe
 from loadguard.core.recording.value_reads import compute_now
 from loadguard.core.tensors import is_meta_context, run_eagerly, storage_of, unobserved
@@ -72,7 +72,7 @@ def _follow(original: Tensor, copy: Tensor, memo: dict[Any, Any]) -> None:
         markers.carry_over(original, copy)
     elif (recipe := recorded(original)) is not None and storage_of(copy) is not None:
         if isinstance(original, torch.nn.Parameter):
-            record_clone(recipe, copy)
+            record_copy(recipe, copy)
         else:  # a real tensor is copied with its whole storage, so copies of views stay views. A meta one is cloned.
             key = ("loadguard", recipe.token)
             if key not in memo:

@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from loadguard.core.loading import forward_check
 from loadguard.core.loading.repair import LEAVE_EMPTY, MOVE, TO_EMPTY, Repair
-from loadguard.core.model import markers, untie
+from loadguard.core.model import markers, shards, untie
 from loadguard.core.model.fill import deliver, mark_successor
 from loadguard.core.model.slots import ATTRIBUTE, BUFFER, PARAMETER, SAVED, Slot, slots
 from loadguard.core.model.ties import follow_emptied
-from loadguard.core.model.unfilled import lacks_value, recipe_of
+from loadguard.core.model.unfilled import lacks_value, recipe_in, recipe_of
 from loadguard.core.notes import note_of, writable_note
-from loadguard.core.recording.recipe import Recipe, stand_in
+from loadguard.core.recording.recipe import Recipe, copy_of, record_copy, stand_in
 from loadguard.core.recording.recorder import CastRecorder
 from loadguard.core.tensors import META, SMALL_BYTES, is_addressable, like, names_meta, plain_torch, storage_of
 from loadguard.patches.arguments import Args, Function, Kwargs
@@ -83,10 +84,26 @@ def _cast(call: Function, model: nn.Module) -> Any:
             new = slot.now().tensor
             if not new.is_meta:
                 markers.carry_over(old, new)
-            elif note_of(old).places or note_of(old).doubt:
-                writable_note(storage_of(new)).doubt = note_of(old).doubt
+                continue
+            _carry_recipe(slot.holding(old), new)
+            if (note := note_of(shards.local_of(old))).places or note.doubt:
                 forward_check.watch_registered(slot.module, slot.key, new)
     return result
+
+
+def _carry_recipe(old: Slot, new: Tensor) -> None:
+    """For a cast on meta that no recorder has seen."""
+    was, now = shards.local_of(old.tensor), shards.local_of(new)
+    if storage_of(now) is None or storage_of(now) is storage_of(was):
+        return
+    recipe = recipe_in(old.tensor) if old.tensor.is_meta and old.tensor.shape == new.shape else None
+    if shards.is_shard(new):
+        if recipe is not None:
+            recipe = copy_of(recipe, whole := torch.empty(recipe.shape, dtype=new.dtype, device=META), whole.nbytes)
+        shards.note_whole(new, recipe)
+    elif recipe is not None and note_of(new).token is None:
+        record_copy(recipe, new)
+    writable_note(storage_of(now)).doubt = note_of(was).doubt
 
 
 def _emptied(empty: Function, model: nn.Module, device: torch.device, recurse: bool) -> Any:
@@ -96,11 +113,19 @@ def _emptied(empty: Function, model: nn.Module, device: torch.device, recurse: b
         # A buffer that is a view of a weight comes back with that weight.
         views = {view.name for view in repair.ties.views}
         kept = [slot.now() for slot in repair.before if slot.kind != PARAMETER and slot.name not in views]
+        # torch may change a parameter in place, so an alias keeps the old.
+        weights = (slot.now() for slot in repair.before if slot.kind == PARAMETER and not is_lazy(slot.now().tensor))
+        unfilled = {s.name: s.holding(s.tensor.detach()) for s in weights if lacks_value(s.tensor)}
     result = empty()
     with plain_torch():
         for slot in repair.before:
             if (slot.kind == PARAMETER or slot.name in views) and slot.kind != ATTRIBUTE:
-                markers.mark(slot.now().tensor)
+                if slot.name not in unfilled:
+                    markers.mark(slot.now().tensor)
+                elif is_meta:
+                    _carry_recipe(unfilled.pop(slot.name), slot.now().tensor)
+                else:
+                    mark_successor(unfilled.pop(slot.name), slot.now().tensor)
         successors: dict[int, Tensor] = {}
         copies: dict[int, Any] = {}
         for old in (slot for slot in kept if slot.kind != ATTRIBUTE):
@@ -131,6 +156,9 @@ def _successor(slot: Slot, new: Tensor, copies: dict[int, Any]) -> Tensor:
             and (new.is_meta or (recipe and not (recipe.is_drawn or is_expanded)))
         ):
             return old  # with its recipe, and the storage that it may share
+        if old.is_meta and new.is_meta and recipe is not None:
+            _carry_recipe(slot, new)
+            return new
         # What cannot be marked stays on meta, where it is still seen to have no value.
         return new if mark_successor(slot, new) or slot.kind == BUFFER or not (new.numel() and recipe) else old
     if new.is_meta:

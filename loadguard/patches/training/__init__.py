@@ -1,1 +1,1 @@
-"""Patches for gradient checkpointing."""
+"""Patches for training a model that was loaded or built on meta."""

@@ -1,4 +1,4 @@
-"""Record what `_init_weights` does to buffers. transformers 5 leaves it out of a build on meta."""
+"""Record what `_init_weights` does. transformers 5 leaves it out of a build on meta."""
 
 from __future__ import annotations
 
@@ -8,18 +8,25 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from loadguard.core.loading import loader_call
+from loadguard.core.model import postponed
 from loadguard.core.model.protect import protected_from_writes
-from loadguard.core.model.slots import PARAMETER, parameter_at, slots
+from loadguard.core.model.slots import PARAMETER, Slot, all_modules, parameter_at, slots
+from loadguard.core.model.unfilled import recipe_in
+from loadguard.core.notes import note_of, writable_note
+from loadguard.core.recording import meta_aware
 from loadguard.core.recording.generators import global_generator_untouched
-from loadguard.core.recording.recipe import forget
-from loadguard.core.tensors import storage_of, under_meta, unobserved
+from loadguard.core.recording.recipe import forget, last_step, new_id, record, stand_in
+from loadguard.core.tensors import META, SMALL_BYTES, like, plain_torch, storage_of, under_meta, unobserved
 from loadguard.patches.transformers import library
+from loadguard.wrapping import parameter_names
 
 # transformers' own flag must stay unset, or an init_weights() after to_empty() would do nothing.
+_FLAG = "_is_hf_initialized"
 _done: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_CANNOT_RUN = (RuntimeError, TypeError, ValueError, AttributeError, LookupError, AssertionError, ImportError)
 
 
 def is_left_out() -> bool:
@@ -30,13 +37,59 @@ def is_left_out() -> bool:
 @contextlib.contextmanager
 def recorded(model: Any) -> Iterator[None]:
     """For the model's `init_weights`."""
+    # Later versions pass over the modules of custom code that have no tensor of their own.
+    options = parameter_names(library.modeling_utils().PreTrainedModel._initialize_weights)[2:]
     with unobserved():
-        computing = {id(slot.module) for slot in slots(model) if slot.kind != PARAMETER}
-    with torch.no_grad(), global_generator_untouched():
-        _initialize(model, model, computing)
+        tensors = (tensor for module in all_modules(model) for tensor in module._parameters.values())
+        has_real_weights = any(tensor is not None and not tensor.is_meta for tensor in tensors)
+    with (
+        torch.no_grad(),
+        global_generator_untouched(),
+        _sparing_real_weights(model) if has_real_weights else contextlib.nullcontext(),
+    ):
+        _initialize(model, model, [getattr(model, option)() for option in options if hasattr(model, option)])
     yield
     if _lacks_ties(model):  # 5.0 leaves out the tying as well
         model.tie_weights(recompute_mapping=False)
+
+
+@contextlib.contextmanager
+def _sparing_real_weights(model: nn.Module) -> Iterator[None]:
+    """They keep their values, except those that are real by accident. For these, `_init_weights` is postponed."""
+    with plain_torch():
+        real = [slot for slot in slots(model, attributes=False) if slot.kind == PARAMETER and not slot.tensor.is_meta]
+        strays = list(filter(_is_real_by_accident, real))
+        on_meta = {id(slot.tensor): _on_meta(slot.tensor) for slot in strays}
+        steps = {key: last_step(note_of(tensor)) for key, tensor in on_meta.items()}
+    for slot in strays:
+        slot.put(on_meta[id(slot.tensor)])
+    try:
+        with protected_from_writes([slot for slot in real if id(slot.tensor) not in on_meta]):
+            yield
+    finally:
+        with plain_torch():
+            for slot in strays:
+                recipe = recipe_in(slot.now().tensor)
+                slot.put(slot.tensor)
+                if recipe and recipe.step is not steps[id(slot.tensor)] and recipe.shape == slot.tensor.shape:
+                    postponed.leave_to(recipe, slot.tensor)
+
+
+def _is_real_by_accident(slot: Slot) -> bool:
+    """`torch.Tensor(size)` ignores the meta context."""
+    if type(slot.tensor) is not nn.Parameter or vars(slot.module).get(_FLAG) or not postponed.is_whole(slot.tensor):
+        return False
+    constructors = (vars(cls).get("__init__") for cls in type(slot.module).__mro__[:-2])
+    return any(meta_aware.calls_tensor_class(each.__code__) for each in constructors if hasattr(each, "__code__"))
+
+
+def _on_meta(weight: Tensor) -> Tensor:
+    recipe = recipe_in(weight)
+    if recipe is None and weight.nbytes <= SMALL_BYTES:
+        return like(weight, stand_in(weight.clone()))  # it may be a `torch.Tensor([0.5])`
+    blank = torch.empty_like(weight, device=META)
+    record(storage_of(blank), *((new_id(), None) if recipe is None else (recipe.token, recipe.step)))
+    return like(weight, blank)
 
 
 def _lacks_ties(model: Any) -> bool:
@@ -44,26 +97,25 @@ def _lacks_ties(model: Any) -> bool:
     return any(parameter_at(model, target) is not parameter_at(model, source) for target, source in declared.items())
 
 
-def _initialize(owner: Any, module: nn.Module, computing: set[int]) -> bool:
-    """Initialise, children first, the `computing` modules and those around them. Returns whether this is one."""
-    if module in _done or vars(module).get("_is_hf_initialized"):
-        return True
-    if isinstance(module, library.modeling_utils().PreTrainedModel):
+def _initialize(owner: Any, module: nn.Module, options: list[bool]) -> None:
+    """Children first, and each by the nearest model around it, as transformers does."""
+    if hasattr(type(module), "_initialize_weights") and isinstance(module, library.modeling_utils().PreTrainedModel):
         owner = module
-        _done.add(module)
-    below = [_initialize(owner, child, computing) for child in module._modules.values() if child is not None]
-    if not (id(module) in computing or any(below)):
-        return False
-    with unobserved():
-        own = slots(module, recurse=False)
-        computed = [slot for slot in own if slot.kind != PARAMETER]
-        real_weights = [slot for slot in own if slot.kind == PARAMETER and not slot.tensor.is_meta]
+    for child in module._modules.values():
+        if child is not None:
+            _initialize(owner, child, options)
+    if module in _done or vars(module).get(_FLAG):
+        return
     _done.add(module)
     try:
-        with protected_from_writes(real_weights) if real_weights else torch.no_grad():
-            owner._init_weights(module)
-    except (RuntimeError, TypeError, ValueError):
+        owner._initialize_weights(module, *options)
+    except _CANNOT_RUN as error:
         # It cannot run on meta, and was never asked to. The build goes on, and these values are unknown.
-        for slot in computed:
-            forget(storage_of(slot.tensor))
-    return True
+        with unobserved():
+            for slot in slots(module):
+                if slot.kind == PARAMETER:
+                    doubt = f"its _init_weights fails on the meta device ({type(error).__name__}: {error})"
+                    writable_note(storage_of(slot.tensor)).doubt = doubt if slot.tensor.is_meta else ""
+                elif slot.module is module:
+                    forget(storage_of(slot.tensor))
+    vars(module).pop(_FLAG, None)

@@ -100,6 +100,7 @@ def test_a_mistake_in_a_dry_run_stays_cheap_and_keeps_its_words(size, stock):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
 def test_torchscript_still_knows_manual_seed():
     def noise():
         torch.manual_seed(1)

@@ -63,10 +63,11 @@ def test_it_pickles_copies_scripts_traces_and_compiles(load):
     eager = trained(Net())
     assert b"loadguard.core" not in pickle.dumps(load(eager))
     require_same(copy.deepcopy(load(eager)), eager)
-    assert torch.equal(torch.jit.script(load(eager))(IDS), eager(IDS))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", torch.jit.TracerWarning)
-        assert torch.equal(torch.jit.trace(load(eager), IDS)(IDS), eager(IDS))
+    if hasattr(torch.jit, "script"):  # until torch 2.16
+        assert torch.equal(torch.jit.script(load(eager))(IDS), eager(IDS))
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", torch.jit.TracerWarning)
+            assert torch.equal(torch.jit.trace(load(eager), IDS)(IDS), eager(IDS))
     torch.compiler.reset()
     assert torch.equal(torch.compile(load(eager), fullgraph=True, backend="eager")(IDS), eager(IDS))
 

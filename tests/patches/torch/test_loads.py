@@ -209,8 +209,10 @@ def test_a_constructors_trial_pass_in_training_mode_draws_no_weight(build):
 
 def test_scripted_and_lazy_modules_load_as_before():
     eager = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).eval()
-    scripted = torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
-    for model in (scripted, nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())):
+    scripted = (
+        [torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))] if hasattr(torch.jit, "script") else []
+    )
+    for model in (*scripted, nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())):
         model.float().load_state_dict(eager.state_dict())
         assert torch.equal(model.eval()(torch.ones(1, 2)), eager(torch.ones(1, 2)))
         assert loadguard.audit(model, deep=True).ok

@@ -465,7 +465,8 @@ def test_other_modules_look_and_trace_as_before(stock):
     with stock():
         names = dir(model)
     assert dir(model) == names
-    for traced in (torch.jit.script(model), torch.jit.trace(model, PIXELS), torch.fx.symbolic_trace(model)):
+    scripted = (torch.jit.script(model), torch.jit.trace(model, PIXELS)) if hasattr(torch.jit, "script") else ()
+    for traced in (*scripted, torch.fx.symbolic_trace(model)):
         assert torch.equal(copy.deepcopy(traced)(PIXELS), model(PIXELS))
 
 
@@ -619,6 +620,7 @@ def llava():
 )
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_audit_reports_frozen_inputs_exactly_when_gradients_are_lost(build, trained, reentrant):
+    loadguard.uninstall()
     model, inputs, _ = build()
     train_only(model, *trained)
     model.register_forward_hook(lambda _, __, out: (out[0] + torch.zeros((), requires_grad=True),))
@@ -627,9 +629,13 @@ def test_audit_reports_frozen_inputs_exactly_when_gradients_are_lost(build, trai
     gradients = Step(model, inputs).gradients
     lost = [name for name, gradient in gradients.items() if gradient is None and plain.gradients[name] is not None]
     assert kinds(model) == ({"gradient"} if lost else set())
+    if lost:
+        loadguard.install(strict=True)
+        assert_checkpoints(model, inputs, plain)
 
 
 def test_audit_accepts_frozen_embeddings_whose_output_needs_a_gradient():
+    loadguard.uninstall()
     model, inputs, _ = llama()
     train_only(model, "q_proj")
     plain = Step(model, inputs)
@@ -640,6 +646,7 @@ def test_audit_accepts_frozen_embeddings_whose_output_needs_a_gradient():
 
 
 def test_audit_finds_starved_lora_adapters():
+    loadguard.uninstall()
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(clip()[0], peft.LoraConfig(target_modules=["q_proj"]))
     model._set_gradient_checkpointing(True, functools.partial(checkpoint, use_reentrant=True))
@@ -649,6 +656,7 @@ def test_audit_finds_starved_lora_adapters():
 
 
 def test_audit_sees_a_hard_wired_reentrant_call():
+    loadguard.uninstall()
     model = nn.Sequential(nn.Linear(8, 8), HardWired())
     model[1].gradient_checkpointing = True
     assert findings(model) == []
