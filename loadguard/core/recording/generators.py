@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from loadguard.core.recording.torch_calls import is_random, tensors_in
+from loadguard.core.tensors import unobserved
 
 _FROM_SMALLER_OPERATORS = torch._C.DispatchKey.CompositeExplicitAutograd
 
@@ -74,10 +75,16 @@ def before_seeding() -> None:
 class _OwnDraws(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not is_random(func) or any(tensor.is_meta for tensor in tensors_in((args, kwargs))):
+        if not is_random(func) or _has_meta(args, kwargs):
             return func(*args, **kwargs)
         with DrawFrom(own_generator()):
             return func(*args, **kwargs)
+
+
+def _has_meta(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    first = args[0] if args else kwargs.get("tensor")
+    with unobserved():
+        return getattr(first, "is_meta", False) or any(tensor.is_meta for tensor in tensors_in((args, kwargs)))
 
 
 @contextlib.contextmanager

@@ -108,7 +108,10 @@ def _initialize(owner: Any, module: nn.Module, options: list[bool]) -> None:
         return
     _done.add(module)
     try:
-        owner._initialize_weights(module, *options)
+        if any(options):
+            owner._initialize_weights(module, *options)
+        else:
+            owner._init_weights(module)
     except _CANNOT_RUN as error:
         # It cannot run on meta, and was never asked to. The build goes on, and these values are unknown.
         with unobserved():
