@@ -47,7 +47,12 @@ def recorded(model: Any) -> Iterator[None]:
         global_generator_untouched(),
         _sparing_real_weights(model) if has_real_weights else contextlib.nullcontext(),
     ):
-        _initialize(model, model, [getattr(model, option)() for option in options if hasattr(model, option)])
+        flagged: list[nn.Module] = []
+        try:
+            _initialize(model, model, [getattr(model, name)() for name in options if hasattr(model, name)], flagged)
+        finally:
+            for module in flagged:
+                vars(module).pop(_FLAG, None)
     yield
     if _lacks_ties(model):  # 5.0 leaves out the tying as well
         model.tie_weights(recompute_mapping=False)
@@ -79,7 +84,7 @@ def _is_real_by_accident(slot: Slot) -> bool:
     """`torch.Tensor(size)` ignores the meta context."""
     if type(slot.tensor) is not nn.Parameter or vars(slot.module).get(_FLAG) or not postponed.is_whole(slot.tensor):
         return False
-    constructors = (vars(cls).get("__init__") for cls in type(slot.module).__mro__[:-2])
+    constructors: Iterator[Any] = (vars(cls).get("__init__") for cls in type(slot.module).__mro__[:-2])
     return any(meta_aware.calls_tensor_class(each.__code__) for each in constructors if hasattr(each, "__code__"))
 
 
@@ -97,16 +102,23 @@ def _lacks_ties(model: Any) -> bool:
     return any(parameter_at(model, target) is not parameter_at(model, source) for target, source in declared.items())
 
 
-def _initialize(owner: Any, module: nn.Module, options: list[bool]) -> None:
+def _initialize(owner: Any, module: nn.Module, options: list[bool], flagged: list[nn.Module]) -> None:
     """Children first, and each by the nearest model around it, as transformers does."""
     if hasattr(type(module), "_initialize_weights") and isinstance(module, library.modeling_utils().PreTrainedModel):
         owner = module
     for child in module._modules.values():
         if child is not None:
-            _initialize(owner, child, options)
-    if module in _done or vars(module).get(_FLAG):
+            _initialize(owner, child, options, flagged)
+    if vars(module).get(_FLAG):
         return
-    _done.add(module)
+    flagged.append(module)
+    if module not in _done:
+        _done.add(module)
+        _initialize_one(owner, module, options)
+    vars(module)[_FLAG] = True  # a module around it may ask
+
+
+def _initialize_one(owner: Any, module: nn.Module, options: list[bool]) -> None:
     try:
         if any(options):
             owner._initialize_weights(module, *options)
@@ -121,4 +133,3 @@ def _initialize(owner: Any, module: nn.Module, options: list[bool]) -> None:
                     writable_note(storage_of(slot.tensor)).doubt = doubt if slot.tensor.is_meta else ""
                 elif slot.module is module:
                     forget(storage_of(slot.tensor))
-    vars(module).pop(_FLAG, None)
