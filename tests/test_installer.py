@@ -206,7 +206,10 @@ def test_a_program_without_transformers_or_diffusers_has_none_of_their_patches()
         "import loadguard; loadguard.install(strict=True); import torch\n"
         "print(*(name for name, state in loadguard.status().items() if state == 'active'))\n"
         "print(*(hasattr(f, '__wrapped__') for f in (torch.nn.Module.__setattr__, torch.set_default_dtype)))"
-    ) == ["meta-record", "to-empty", "meta-load", "first-forward", "state-dict-keys", "False", "False"]
+    ) == [
+        *("meta-record", "to-empty", "meta-load", "first-forward", "state-dict-keys", "partial-fit"),
+        *("reentrant-checkpoint", "stale-optimizer", "False", "False"),
+    ]
 
 
 def test_what_is_replaced_for_a_while_is_in_the_catalogue(guarded, tmp_path, monkeypatch):

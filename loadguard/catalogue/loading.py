@@ -3,7 +3,7 @@
 from loadguard.catalogue.schema import Library, Patch, Target, temporary
 
 LIBRARIES = (
-    Library("torch", "torch", "2.3.1", "2.14.1", hook="torch"),
+    Library("torch", "torch", "2.3.1", "2.16.0", hook="torch"),
     Library("transformers", "transformers", "4.39.1", "5.27.1"),
     Library("diffusers", "diffusers", "0.27.2", "0.44.0"),
     Library("accelerate", "accelerate", "0.29.2", "1.16.0"),
