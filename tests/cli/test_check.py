@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -234,3 +235,46 @@ def test_reads_the_installed_versions_without_importing_them(python):
     assert ("transformers", transformers.__version__) in [row[:2] for row in rows(outcome)]
     imported = {line.rpartition("|")[2].strip() for line in outcome.err.splitlines()}
     assert "loadguard.cli.check" in imported and imported.isdisjoint({"torch", "transformers", "numpy"})
+
+
+ELSEWHERE = "sys_platform == 'none'"
+
+
+@pytest.mark.parametrize(
+    ("fields", "status"),
+    [
+        (f'groups = ["main", "dev"]\nmarkers = {{dev = "{ELSEWHERE}"}}', "untested"),
+        (f'groups = ["dev"]\nmarkers = {{dev = "{ELSEWHERE}"}}', "other platform"),
+        ("marker = \"'gpu' in extras and 'train' in dependency_groups\"", "untested"),
+        ("marker = \"'a' in extras and 'b' in extras and 'c' not in extras\"", "untested"),
+        ("marker = \"extra == 'a' and extra == 'b' and extra != 'c'\"", "untested"),
+        ("marker = \"'a' in extras and 'a' not in extras\"", "other platform"),
+        (f"marker = \"'a' in extras and {ELSEWHERE}\"", "other platform"),
+    ],
+)
+def test_a_locked_pin_applies_if_any_choice_of_extras_and_groups_needs_it(check, fields, status):
+    outcome = check(f'[[package]]\nname = "torch"\nversion = "9.0.0"\n{fields}', "--json", name="poetry.lock")
+    assert rows(outcome) == [("torch", "9.0.0", status)]
+
+
+@pytest.mark.parametrize(
+    ("python", "applies"),
+    [
+        *((each, True) for each in (">=3.10", "^3.9", "*", "3.*", "~=3.9", ">= 3.8, <4", "<3.9 || ~{0}", "<={0}")),
+        *((each, False) for each in ("<3.10", "~3.9", "^2.7", ">=3.8 <3.10", "3.9.*", "~=3.9.1", "!={0}.*", ">{0}")),
+    ],
+)
+def test_poetrys_python_key_says_where_a_pin_applies(check, python, applies):
+    python = python.format("{}.{}".format(*sys.version_info))
+    project = f'tool.poetry.dependencies.torch = {{version = "2.2.0", python = "{python}"}}'
+    assert check(project, name="pyproject.toml").status == applies
+
+
+@pytest.mark.parametrize("gap", [" " * 10**6, " \t" * 10**6, " \\\n" * 20000], ids=["spaces", "tabs", "continued"])
+def test_a_long_run_of_spaces_is_one_space(check, gap):
+    assert rows(check(f"torch{gap}==2.13.0\ntransformers==4.57.6{gap} # x", "--json")) == PINNED
+
+
+def test_an_endless_line_is_refused(check):
+    outcome = check("torch" + " a" * 10**6)
+    assert outcome.status == 2 and "longer than the limit" in outcome.err

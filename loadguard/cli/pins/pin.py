@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
 FROM_SOURCE = "a URL or folder"
 
 _LIBRARY_NAMES = {canonicalize_name(name): name for name in LIBRARIES}
+
+_CHOICE = re.compile(r'extra [=!]= "[^"]*"|"[^"]*" (?:[=!]= extra\b|(?:not )?in (?:extras|dependency_groups))')
+_MOST_CHOICES = 8
 
 
 class Pin(NamedTuple):
@@ -41,15 +46,27 @@ def exact_pin(library: str, version: str, source: str, applies: bool = True) -> 
 
 
 def holds_here(marker: object) -> bool:
-    """Whether an environment marker is true for this interpreter, with any of the extras or groups that it names."""
+    """Whether an environment marker is true for this interpreter, with some choice of extras and groups."""
     if not marker:
         return True
     from packaging.markers import Marker
 
-    parsed = Marker(str(marker))
-    names = set(re.findall(r'"([^"]*)"', str(parsed)))
-    choices = [{"extra": name, "extras": {name}, "dependency_groups": {name}} for name in ("", *names)]
-    return any(parsed.evaluate(choice) for choice in choices)
+    text = str(Marker(str(marker)))  # in one spelling
+    choices = set(map(_subject, _CHOICE.findall(text)))
+    if len(choices) > _MOST_CHOICES:
+        return True  # a pin too many is checked, and none is overlooked
+    # Several extras can be on at once, which no environment can say. So each test of one is decided here.
+    subsets = (set(on) for size in range(len(choices) + 1) for on in itertools.combinations(choices, size))
+    return any(Marker(_CHOICE.sub(functools.partial(_decided, on), text)).evaluate() for on in subsets)
+
+
+def _subject(test: str) -> tuple[bool, str]:
+    return test.endswith("dependency_groups"), canonicalize_name(test.split('"')[1])
+
+
+def _decided(on: set[tuple[bool, str]], test: re.Match[str]) -> str:
+    is_negated = " != " in test[0] or " not in " in test[0]
+    return 'python_version > "0"' if (_subject(test[0]) in on) != is_negated else 'python_version < "0"'
 
 
 def pins_of(requirement: Requirement, source: str, marker: object = None) -> Iterator[Pin]:

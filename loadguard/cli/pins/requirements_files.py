@@ -21,6 +21,7 @@ from loadguard.cli.files import read_text
 from loadguard.cli.pins.pin import Pin, holds_here, library_named, pin_on_address, pins_of, release_at
 
 MAX_INCLUDE_DEPTH = 100
+MAX_LINE_LENGTH = 65536  # without hashes and repeated spaces
 
 
 def read_requirements(path: Path) -> list[Pin]:
@@ -31,11 +32,22 @@ def _parsed(path: Path) -> list[object]:
     # Only a comment can hold what is not ASCII, so a stray byte does no harm.
     text = read_text(path, errors="replace")
     text = re.sub(r"--hash=\w+:\w+", "", text)  # most of a compiled file, and slow to parse
+    text = "\n".join(map(_compact, text.splitlines()))
+    if max(map(len, text.replace("\\\n", "").split("\n"))) > MAX_LINE_LENGTH:
+        raise InputError(f"{path}: a line is longer than the limit of {MAX_LINE_LENGTH} characters")
     with tempfile.TemporaryDirectory() as folder:
         # The parser reads only files, and one without a byte order mark in the locale's encoding.
         copy = Path(folder, "requirements.txt")
         copy.write_bytes(text.encode("utf-8-sig"))
         return list(RequirementsFile.parse(str(copy), include_nested=False))  # it would follow a cycle for ever
+
+
+def _compact(line: str) -> str:
+    """The parser takes quadratic time on a run of spaces, also on one that is continued over many lines."""
+    words = " ".join(line.split())
+    if not words.strip("\\ "):
+        return words[:1]
+    return f" {words}" if line[0].isspace() else words
 
 
 def _pins_in(path: Path, lines: list[object], chain: tuple[Path, ...], finished: set[Path]) -> Iterator[Pin]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ else:
 
 # How uv, Poetry and pylock.toml say that a package is built from a tree, whose version says little about its code.
 _SOURCE_TREES = {"git", "vcs", "directory", "editable", "virtual", "workspace"}
+_POETRY_BOUND = re.compile(r"([<>=!~^]{0,2}) ?(\d[\d.]*)")
 
 
 def read_toml(path: Path) -> list[Pin]:
@@ -41,7 +43,9 @@ def _locked(packages: list[dict[str, Any]], path: Path) -> Iterator[Pin]:
     for package in packages:
         if library := library_named(package["name"]):
             markers = package.get("marker") or package.get("markers") or package.get("resolution-markers") or ""
-            applies = any(map(holds_here, markers.values() if isinstance(markers, dict) else _as_list(markers)))
+            if isinstance(markers, dict):  # Poetry's, by group. A group that has none needs the package everywhere.
+                markers = [markers.get(group) for group in package.get("groups", markers)]
+            applies = any(map(holds_here, _as_list(markers)))
             origin = package.get("source", {})
             if _SOURCE_TREES & {*package, *origin, origin.get("type")} or "version" not in package:
                 yield Pin(library, None, FROM_SOURCE, str(path), applies)
@@ -88,12 +92,28 @@ def _from_table(library: str, table: dict[str, Any], path: Path) -> Iterator[Pin
     """One of Poetry's dependencies or uv's sources."""
     platform = table.get("platform") and f"sys_platform == '{table['platform']}'"
     applies = holds_here(table.get("markers") or table.get("marker")) and holds_here(platform)
+    applies = applies and _is_this_python(table.get("python", "*"))
     if _SOURCE_TREES & table.keys():
         yield Pin(library, None, FROM_SOURCE, str(path), applies)
     elif address := table.get("url") or table.get("path"):
         yield pin_on_address(library, address, str(path), applies)
     elif "version" in table:
         yield exact_pin(library, table["version"].lstrip("= "), str(path), applies)
+
+
+def _is_this_python(constraint: str) -> bool:
+    """Whether one of Poetry's constraints, such as `^3.10` or `>=3.8 <3.10 || 3.12.*`, admits this interpreter."""
+    alternatives = (_POETRY_BOUND.findall(" ".join(each.split())) for each in re.split(r"\|+", constraint))
+    return any(all(_admits(*bound) for bound in bounds) for bounds in alternatives)
+
+
+def _admits(operator: str, version: str) -> bool:
+    asked = tuple(int(part) for part in version.split(".") if part)
+    here = tuple(sys.version_info[: len(asked)])  # `<=3.11` and `3.11` include every 3.11.x
+    if kept := {"^": 1, "~": min(len(asked), 2), "~=": len(asked) - 1}.get(operator):
+        return here >= asked and here[:kept] == asked[:kept]
+    results = {"<": here < asked, "<=": here <= asked, ">": here > asked, ">=": here >= asked, "!=": here != asked}
+    return results.get(operator, here == asked)
 
 
 def _from_listed_files(dynamic: dict[str, Any], path: Path) -> Iterator[Pin]:
