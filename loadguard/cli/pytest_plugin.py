@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 import loadguard
-from loadguard.cli.repairs import collected_repairs
+from loadguard.cli import children
+from loadguard.cli.repairs import Repairs
 from loadguard.report import describe, printable
 
 OUTSIDE_TESTS = "(while importing tests)"
@@ -41,7 +41,8 @@ def _start(config: pytest.Config, options: Any) -> None:
         raise pytest.UsageError(f"loadguard: {error}") from error
     session = _Session(options.loadguard_fail_on_repair)
     config.add_cleanup(loadguard.uninstall)
-    config.add_cleanup(session.listening.close)
+    config.add_cleanup(session.repairs.close)
+    config.add_cleanup(children.pass_on(strict=True, verbose=False))
     config.pluginmanager.register(session, "loadguard-session")
 
 
@@ -49,15 +50,10 @@ class _Session:
     def __init__(self, fail_on_repair: bool) -> None:
         self.fail_on_repair = fail_on_repair
         self.by_test: dict[str, list[str]] = {}
-        self.listening = contextlib.ExitStack()
-        self.repairs = self.listening.enter_context(collected_repairs())
+        self.repairs = Repairs()
 
     def take_repairs(self) -> list[str]:
-        """The repairs since the last call. Listens anew, since a test may have reconfigured logging."""
-        self.listening.close()
-        lines = describe(self.repairs)
-        self.repairs = self.listening.enter_context(collected_repairs())
-        return lines
+        return describe(self.repairs.take())
 
     def pytest_collection_finish(self) -> None:
         if lines := self.take_repairs():

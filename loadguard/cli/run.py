@@ -13,14 +13,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import wrapt
-
-import loadguard
-from loadguard.cli import InputError
+from loadguard.cli import InputError, children
 
 HELP = "run a Python program with the patches on"
 DESCRIPTION = """Run a script or module as `python` would, after loadguard.install(). The arguments and the exit status
-are the program's. Processes that it starts with multiprocessing are guarded too."""
+are the program's. Every Python process that it starts is guarded too."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,38 +33,9 @@ def prepare(arguments: argparse.Namespace) -> Callable[[], object]:
     argv = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
     if not argv:
         raise InputError("name a script, or a module after -m")
-    _Guard(arguments.strict, arguments.verbose)
+    children.guard(arguments.strict, arguments.verbose)
     sys.argv = list(argv)
     return _module(argv[0]) if arguments.is_module else _script(argv[0])
-
-
-class _Guard:
-    """Guards the process in which it is made or unpickled."""
-
-    def __init__(self, strict: bool, verbose: bool) -> None:
-        self.options = strict, verbose
-        loadguard.install(strict=strict)
-        if verbose:
-            import logging
-
-            handler = logging.StreamHandler()
-            handler.setFormatter(logging.Formatter("loadguard: %(message)s"))
-            logger = logging.getLogger("loadguard")
-            logger.addHandler(handler)
-            logger.setLevel(logging.INFO)
-            logger.propagate = False
-        wrapt.register_post_import_hook(self.extend_to_children, "multiprocessing.spawn")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Guard, self.options
-
-    def extend_to_children(self, spawn: ModuleType) -> None:
-        """A spawned child unpickles its preparation data before it imports the program, and ignores unknown keys."""
-
-        def with_guard(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-            return {**wrapped(*args, **kwargs), "loadguard": self}
-
-        wrapt.wrap_function_wrapper(spawn, "get_preparation_data", with_guard)
 
 
 def _search_first(folder: str) -> None:

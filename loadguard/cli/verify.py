@@ -111,16 +111,17 @@ def _examine(request: Request, versions: dict[str, str]) -> tuple[list[Finding],
     import torch
 
     from loadguard.cli.fingerprint.take import take
-    from loadguard.cli.repairs import collected_repairs
+    from loadguard.cli.repairs import Repairs
 
     loadguard.install()
     say(f"loading {request.model}")
-    with collected_repairs() as repairs:
+    with contextlib.closing(Repairs()) as heard:
         untouched = torch.manual_seed(1).get_state()
         try:
             model = _load(request)
         except LoadError as error:
-            return error.findings or [Finding("refused", request.model, str(error))], repairs, None
+            return error.findings or [Finding("refused", request.model, str(error))], heard.take(), None
+        repairs = heard.take()
         has_drawn = not torch.equal(untouched, torch.get_rng_state())
     say("auditing")
     findings = loadguard.audit(model, deep=True).findings
@@ -131,8 +132,7 @@ def _examine(request: Request, versions: dict[str, str]) -> tuple[list[Finding],
         gc.collect()
         say("loading again, to find the tensors that are drawn afresh")
         torch.manual_seed(2)
-        with collected_repairs():
-            other = take(_load(request), request.model, versions).tensors
+        other = take(_load(request), request.model, versions).tensors
         for name, entry in fingerprint.tensors.items():
             if name not in other or other[name].digest != entry.digest:
                 fingerprint.tensors[name] = entry._replace(digest=None, sketch=None)

@@ -1,17 +1,20 @@
 import pytest
 
 TESTS = """
-import logging.config
+import logging.config, subprocess, sys
 import loadguard
 from loadguard.report import Finding, log_repairs
 
 def test_guarded():
     assert "skipped" not in loadguard.status().values()
+    child = "import loadguard; assert 'skipped' not in loadguard.status().values()"
+    subprocess.run([sys.executable, "-c", child], check=True)
 
 def test_silences_logging():
     logging.config.dictConfig({"version": 1})
 
 def test_repaired():
+    logging.disable()
     log_repairs([Finding("restored", "mask", "computed again")])
 """
 REPAIR = "from loadguard.report import Finding, log_repairs\nlog_repairs([Finding('restored', 'table', 'rebuilt')])"

@@ -1,4 +1,5 @@
 import multiprocessing
+import sys
 import textwrap
 
 import pytest
@@ -99,6 +100,64 @@ def test_every_rank_of_torchrun_is_guarded(python, program, tmp_path):
     pytest.importorskip("torch")
     script = program(f"import os, sys; open(os.environ['RANK'], 'w').write(str([{IS_GUARDED}, *sys.argv[1:]]))")
     launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
-    outcome = python(*launcher, *RUN, script, "-x")
+    outcome = python(*RUN, *launcher, script, "-x")
     assert outcome.status == 0, outcome.err
     assert [(tmp_path / rank).read_text() for rank in "01"] == ["[True, '-x']"] * 2
+
+
+CHILD = repr([sys.executable, "-c", f"print({IS_GUARDED})"])
+
+
+def test_a_new_interpreter_is_guarded_whatever_environment_it_is_given(python, program):
+    script = program(f"""
+        import os, shlex, subprocess, sys
+        root = os.path.dirname(__import__("loadguard").__path__[0])
+        subprocess.run({CHILD})
+        os.system(shlex.join({CHILD}))
+        subprocess.run({CHILD}, env={{"PYTHONPATH": root}})
+        subprocess.run(shlex.join({CHILD}), shell=True, env=os.environ | {{"PYTHONPATH": root}})
+        os.environ["PYTHONPATH"] = root
+        subprocess.run({CHILD})
+        """)
+    assert python(*RUN, script).out.split() == ["True"] * 5
+
+
+def test_another_program_gets_the_environment_that_it_is_given(python, program):
+    script = program("import shutil, subprocess; subprocess.run([shutil.which('env')], env={'A': '1'})")
+    assert python(*RUN, script).out == "A=1\n"
+
+
+def test_joblibs_workers_are_guarded(python, program):
+    pytest.importorskip("joblib")
+    script = program(f"import joblib; print(joblib.Parallel(2)([joblib.delayed(lambda: {IS_GUARDED})()]))")
+    assert python(*RUN, script).out == "[True]\n"
+
+
+def test_a_childs_own_sitecustomize_and_path_are_as_without_loadguard(python, program, tmp_path):
+    program("print('customised')", "own/sitecustomize.py")
+    script = program("""
+        import os, subprocess, sys
+        os.environ["PYTHONPATH"] += os.pathsep + "own"
+        subprocess.run([sys.executable, "-c", "import sys, sitecustomize; print(sys.path, sitecustomize)"])
+        """)
+    expected = python(script)
+    assert expected.out.startswith("customised\n") and python(*RUN, script) == expected
+
+
+def test_a_child_without_loadguard_starts_as_usual(python, program):
+    script = program("""
+        import subprocess, sys, venv
+        venv.create("bare", symlinks=True)
+        subprocess.run(["bare/bin/python", "-c", "import sys; print('loadguard' in sys.modules)"], env={})
+        """)
+    assert python(*RUN, script) == (0, "False\n", "")
+
+
+def test_a_child_prints_each_repair_once(python, program):
+    program("from loadguard.report import *; log_repairs([Finding('restored', 'mask', 'again')])", "child.py")
+    script = program("""
+        import subprocess, sys
+        subprocess.run([sys.executable, "child.py"])
+        subprocess.run([sys.executable, "-m", "loadguard", "run", "-v", "child.py"])
+        """)
+    assert python(*RUN, "-v", script).err == "loadguard: mask: again\n" * 2
