@@ -1,11 +1,13 @@
-"""Time check, verify and audit on small and large inputs: `python benchmarks/commands.py`.
+"""Time check, verify and audit on small and large inputs: `python -m benchmarks.commands [--hub]`.
 
 Each is set against the least that its job could cost in the same run, so the ratios hold on a busy machine too.
+`--hub` adds BERT base and SmolLM2-135M, which it downloads.
 """
 
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
 import subprocess
 import sys
@@ -24,13 +26,21 @@ REPEATS = 3
 PACKAGE_COUNTS = (20, 300, 3000)
 MODEL_SIZES = ((64, 2), (1024, 16))  # width and layers
 
+HUB_MODELS = ("google-bert/bert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct")
+
 # Linux only: the peak that the kernel reports for a child starts at its parent's size, and this one does not.
 PRINT_PEAK = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))\n"
 VERIFY = "import sys; from loadguard.cli.main import main; sys.exit(main(['verify', *sys.argv[1:]]))"
-LOAD_AND_READ = (
-    "import sys, transformers\n"
-    "for weight in transformers.BertModel.from_pretrained(sys.argv[1]).parameters(): weight.sum()"
-)
+LOAD_AND_FORWARD = """
+import json, sys, torch, transformers
+saved_class = json.load(open(sys.argv[1] + "/config.json"))["architectures"][0]
+with torch.no_grad():
+    getattr(transformers, saved_class).from_pretrained(sys.argv[1])(torch.arange(33).view(3, 11))
+"""
+LOAD_AND_STEP = """
+import sys, diffusers
+diffusers.DiffusionPipeline.from_pretrained(sys.argv[1])("a fox", num_inference_steps=1)
+"""
 
 Row = tuple[str, str, str, str, str]
 
@@ -53,8 +63,25 @@ def timed(command: str, case: str, job: Callable[[], object], baseline: str, flo
     return command, case, f"{ours * 1000:.1f} ms", f"{least * 1000:.1f} ms ({baseline})", f"{ours / least:.2f}"
 
 
-def peak_megabytes(code: str, *arguments: object) -> float:
-    return int(python("-c", PRINT_PEAK + code, *arguments).partition("VmHWM:")[2].split()[0]) / 1024
+def cost(code: str, *arguments: object) -> tuple[float, float, float]:
+    """The seconds, CPU seconds and peak MiB of a fresh process."""
+    start, used = time.perf_counter(), sum(os.times()[2:4])
+    peak = int(python("-c", PRINT_PEAK + code, *arguments).partition("VmHWM:")[2].split()[0]) / 1024
+    return time.perf_counter() - start, sum(os.times()[2:4]) - used, peak
+
+
+def verify_rows(case: str, model: Path, plain: str, fingerprint: Path) -> Iterator[Row]:
+    jobs = {
+        "plain": (plain, model),
+        "verify --save": (VERIFY, model, "--save", fingerprint),
+        "verify --against": (VERIFY, model, "--against", fingerprint),
+    }
+    rounds = [{name: cost(*job) for name, job in jobs.items()} for _ in range(REPEATS)]  # in turn, for a fair share
+    best = {name: [min(each) for each in zip(*(costs[name] for costs in rounds), strict=True)] for name in jobs}
+    floors = best.pop("plain")
+    for name, costs in best.items():
+        for unit, ours, least in zip(("s", "s of CPU", "MiB"), costs, floors, strict=True):
+            yield name, case, f"{ours:.1f} {unit}", f"{least:.1f} (load and forward)", f"{ours / least:.2f}"
 
 
 def pin_files(folder: Path, count: int) -> Iterator[Path]:
@@ -92,13 +119,22 @@ def model_rows(folder: Path, width: int, layers: int) -> Iterator[Row]:
     with torch.no_grad():
         deep = functools.partial(audit, deep=True)
         yield timed("audit, deep", case, deep, "sum the weights", lambda: [each.sum() for each in model.parameters()])
-    fingerprint = folder / f"{width}.json"
-    python("-c", VERIFY, folder / "model", "--save", fingerprint)
-    verify, load = (VERIFY, folder / "model", "--against", fingerprint), (LOAD_AND_READ, folder / "model")
-    yield timed("verify", case, lambda: python("-c", *verify), "load and read", lambda: python("-c", *load))
-    if os.path.exists("/proc/self/status"):
-        ours, least = peak_megabytes(*verify), peak_megabytes(*load)
-        yield "verify, memory", case, f"{ours:.0f} MiB", f"{least:.0f} MiB (load and read)", f"{ours / least:.2f}"
+    yield from verify_rows(case, folder / "model", LOAD_AND_FORWARD, folder / f"{width}.json")
+
+
+def pipeline_rows(folder: Path) -> Iterator[Row]:
+    from loadguard.reproductions import tiny
+
+    tiny.stable_diffusion().save_pretrained(folder / "pipeline")
+    yield from verify_rows("tiny Stable Diffusion", folder / "pipeline", LOAD_AND_STEP, folder / "pipeline.json")
+
+
+def hub_rows(folder: Path) -> Iterator[Row]:
+    from huggingface_hub import snapshot_download
+
+    for name in HUB_MODELS:
+        model = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
+        yield from verify_rows(name, Path(model), LOAD_AND_FORWARD, folder / "hub.json")
 
 
 def main() -> None:
@@ -107,6 +143,10 @@ def main() -> None:
         rows = list(check_rows(Path(name)))
         for size in MODEL_SIZES:
             rows += model_rows(Path(name), *size)
+        if importlib.util.find_spec("diffusers"):
+            rows += pipeline_rows(Path(name))
+        if "--hub" in sys.argv:
+            rows += hub_rows(Path(name))
     show_table(("COMMAND", "INPUT", "MEASURED", "BASELINE", "RATIO"), rows)
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from loadguard.cli import InputError, check, probe, run, verify
-from loadguard.cli.output import say, summary_of
+from loadguard.cli.output import say, say_traceback, summary_of
 
 COMMANDS = {"check": check, "probe": probe, "verify": verify, "run": run}
 
@@ -29,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except Exception as error:  # The one boundary: a library may raise anything on a damaged file.
         if arguments.traceback:
+            sys.excepthook = lambda kind, raised, frames: say_traceback(raised)
             raise
         say(f"loadguard {arguments.command}: {error if isinstance(error, InputError) else summary_of(error)}")
         return 2

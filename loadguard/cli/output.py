@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import sys
+import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
 from loadguard.report import printable
 
 PROGRESS_INTERVAL_SECONDS = 2.0
+WAITING_INTERVAL_SECONDS = 10.0
 
 
 def show(*lines: str) -> None:
     _write(lines, sys.stdout)
 
 
-def say(line: str) -> None:
-    _write([line], sys.stderr)
+def say(*lines: str) -> None:
+    _write(lines, sys.stderr)
+
+
+def say_traceback(error: BaseException) -> None:
+    import traceback
+
+    say(*"".join(traceback.format_exception(error)).rstrip().split("\n"))
 
 
 def show_json(result: dict[str, Any]) -> None:
@@ -58,3 +67,21 @@ class Progress:
         if time.monotonic() - self.last_shown >= PROGRESS_INTERVAL_SECONDS:
             self.last_shown = time.monotonic()
             say(f"{self.task}: {self.done / max(self.total, 1):.0%}")
+
+
+@contextlib.contextmanager
+def working(task: str) -> Iterator[None]:
+    """Shows that a job of unknown length is alive, once it has taken long."""
+    start, is_over = time.monotonic(), threading.Event()
+
+    def report() -> None:
+        while not is_over.wait(WAITING_INTERVAL_SECONDS):
+            say(f"{task}: {time.monotonic() - start:.0f} s")
+
+    thread = threading.Thread(target=report, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()

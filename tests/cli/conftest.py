@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -24,6 +25,7 @@ class Outcome(NamedTuple):
 @pytest.fixture
 def cli(capsys, monkeypatch, tmp_path):
     """The command, in this process and in an empty folder."""
+    gc.freeze()  # verify collects between two loads, and the libraries' own objects would make that slow
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("LOADGUARD_SKIP", raising=False)
 

@@ -106,3 +106,14 @@ def test_the_same_bytes_in_another_form_differ(field, value):
     new = fingerprint({"w": "x"})
     new.tensors["w"] = new.tensors["w"]._replace(**{field: value})
     assert differences({"w": "x"}, new) == {"w": field}
+
+
+def test_a_computed_tensor_that_was_renamed_beyond_recognition_may_not_change_either():
+    def tables(**values):
+        return fingerprint(values, computed=values)
+
+    assert differences(tables(a="x", b="x"), tables(c="x")) == {}
+    assert differences(tables(a="x"), tables(c="x", d="x")) == {}
+    assert differences(tables(a="x"), tables(c="y")) == {"c": "changed"}
+    assert differences(tables(a="x", b="x"), tables(c="x", d="y")) == {"d": "changed"}
+    assert differences(tables(a="x", b="y"), tables(c="x", d="x")) == {"d": "changed"}

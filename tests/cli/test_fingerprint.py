@@ -8,7 +8,7 @@ import pytest
 
 import loadguard
 from loadguard.cli import InputError
-from loadguard.cli.fingerprint import file
+from loadguard.cli.fingerprint import Run, Sketch, file
 from loadguard.cli.fingerprint.compare import compare
 
 torch = pytest.importorskip("torch")
@@ -96,7 +96,9 @@ def fingerprint():
     model[1].weight = model[0].weight
     model.register_buffer('caf\xe9 "\n', torch.rand(3), persistent=False)
     model.register_buffer("nothing", torch.empty(0), persistent=False)
-    return take(model, "model", {"torch": "2"})
+    output = Sketch((2,), 1.5, (0.5, -1.0))
+    runs = {"forward": Run({"x": {"noise": [2]}}, 0.25, {"output": output}, {"0": output}, [[1, 2]])}
+    return take(model, "model", {"torch": "2"})._replace(runs=runs, settings={"config": {"eps": 1e-5}})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -125,7 +127,10 @@ def test_a_failed_write_leaves_the_old_file(fingerprint, tmp_path, monkeypatch):
     [
         (lambda text: text[:200], "not JSON"),
         (lambda text: "[]", "not a fingerprint"),
-        (lambda text: text.replace('fingerprint": 1', 'fingerprint": 2'), "format 2"),
+        (lambda text: text.replace('fingerprint": 2', 'fingerprint": 3'), "format 3"),
+        (lambda text: text.replace('"runs"', '"other"'), "it has no 'runs'"),
+        (lambda text: text.replace('ance": 0.25', 'ance": NaN'), "not finite"),
+        (lambda text: text.replace('"noise": [2]', '"noise": [99999, 99999]'), "larger than the limit"),
         (lambda text: text.replace('"digest"', '"other"', 1), "the entry for 0.bias has a missing"),
         (lambda text: text.replace('"1.bias"', '"0.bias"'), "0.bias is listed twice"),
         (lambda text: json.dumps(json.loads(text) | {"ties": [["a", "b"]]}), "a tie names a"),

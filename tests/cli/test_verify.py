@@ -8,6 +8,8 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
 
+from tests.cli.checkpoints import edit_json, edit_weights  # noqa: E402
+
 QUERY, KEY = (f"bert.encoder.layer.0.attention.self.{name}.weight" for name in ("query", "key"))
 
 
@@ -18,18 +20,8 @@ def bert(cli):
     return Path("bert")
 
 
-def edit_weights(path, change):
-    weights = {name: tensor.clone() for name, tensor in safetensors.load_file(path).items()}
-    change(weights)
-    safetensors.save_file(weights, path, metadata={"format": "pt"})
-
-
-def edit_json(path, **fields):
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
-
-
 def findings(outcome):
-    return {finding["name"]: finding["kind"] for finding in outcome.json["findings"]}
+    return {finding["name"]: finding["kind"] for finding in outcome.json["findings"] if finding["kind"] != "output"}
 
 
 def test_a_model_matches_its_own_fingerprint(cli, bert):
@@ -202,7 +194,14 @@ def test_a_components_own_code_needs_trust(cli, pipeline):
     [
         (("./gone/for/good",), "no such folder"),
         ((".",), "found no config.json or model_index.json"),
-        (("bert/model.safetensors",), "this is a file"),
+        (("bert/config.json",), "this is a file, but not of weights"),
+        (("bert", "--file", "gone.gguf"), "has no file gone.gguf"),
+        (("gone:load",), "no module named gone"),
+        (("json:gone",), "json has no function gone"),
+        (("os:getcwd",), "expected a torch.nn.Module"),
+        (("os:getcwd", "--dtype", "float16"), "the loading options do not apply"),
+        (("bert", "--inputs", "gone.json"), "gone.json: No such file"),
+        (("bert", "--inputs", "gone.safetensors"), "gone.safetensors"),
         (("bert", "--class", "Nothing"), "has no model class Nothing"),
         (("bert", "--against", "gone.json"), "gone.json: No such file"),
         (("bert", "--against", "bert/config.json"), "not a fingerprint"),
@@ -214,3 +213,75 @@ def test_bad_input_is_named(cli, bert, arguments, message):
     outcome = cli("verify", *arguments)
     assert (outcome.status, outcome.out) == (2, "")
     assert message in outcome.err
+
+
+def test_a_drawn_weight_fails_unless_it_is_allowed(cli, bert):
+    edit_weights(bert / "model.safetensors", lambda weights: weights.pop(QUERY))
+    outcome = cli("verify", bert)
+    assert outcome.status == 1 and f"--allow {QUERY}" in outcome.out
+    assert cli("verify", bert, "--allow", "cls.*").status == 1
+    assert cli("verify", bert, "--class", "AutoModelForTokenClassification").status == 1
+    assert cli("verify", bert, "--allow", "*.query.*", "--save", "f.json").status == 0
+    assert cli("verify", bert, "--allow", "*.query.*", "--against", "f.json").status == 0
+
+
+def test_a_missing_head_of_the_saved_class_fails_even_if_it_starts_as_ones(cli, bert):
+    name = "cls.predictions.transform.LayerNorm.weight"
+    edit_weights(bert / "model.safetensors", lambda weights: weights.pop(name))
+    assert findings(cli("verify", bert, "--json")) == {name: "drawn"}
+
+
+def test_a_new_heads_outputs_do_not_depend_on_how_the_library_draws_it(cli, bert):
+    options = ("verify", bert, "--class", "AutoModelForSequenceClassification")
+    cli(*options, "--save", "f.json")
+    edit_json(bert / "config.json", initializer_range=0.5)
+    outcome = cli(*options, "--against", "f.json", "--json")
+    assert outcome.status == 0 and outcome.json["runs"] == ["forward"]
+
+
+def test_a_pipelines_tensor_is_allowed_by_its_component(cli, pipeline):
+    name = "encoder.layers.0.mlp.fc1.weight"
+    edit_weights(
+        pipeline / "text_encoder/model.safetensors",
+        lambda weights: weights.pop(next(key for key in weights if key.endswith(name))),
+    )
+    assert cli("verify", pipeline, "--no-run", "--allow", "unet/*.fc1.bias").status == 1
+    assert cli("verify", pipeline, "--no-run", "--allow", f"text_encoder/*{name}").status == 0
+
+
+def test_unused_keys_are_listed_as_text(cli, bert, caplog):
+    key = "extra\x1b[2J\rweight"
+    edit_weights(bert / "model.safetensors", lambda weights: weights.update({key: torch.ones(1)}))
+    edit_json(bert / "config.json", model_type="bert\x1b]0;title\x07")
+    transformers.logging.get_logger().addHandler(caplog.handler)
+    try:
+        outcome = cli("verify", bert)
+    finally:
+        transformers.logging.get_logger().removeHandler(caplog.handler)
+    logged = "".join(caplog.messages)
+    assert outcome.status == 0 and "extra\\x1b[2J\\rweight: in the checkpoint, but not used" in outcome.out
+    assert "\\x1b" in logged and "\x1b" not in outcome.out + outcome.err + logged
+
+
+def test_format_1_holds_tensors_alone_and_can_be_saved_anew(cli, bert):
+    edit_weights(bert / "model.safetensors", lambda weights: weights.pop(QUERY))
+    cli("verify", bert, "--allow", QUERY, "--save", "f.json")
+    old = json.loads(Path("f.json").read_text())
+    Path("f.json").write_text(json.dumps({"loadguard_fingerprint": 1, "tensors": old["tensors"], "ties": old["ties"]}))
+    edit_json(bert / "config.json", hidden_act="relu")
+    outcome = cli("verify", bert, "--against", "f.json", "--json")
+    assert (outcome.status, outcome.json["runs"]) == (0, [])
+    assert cli("verify", bert, "--against", "f.json", "--save", "f.json", "--allow", QUERY).status == 0
+    assert json.loads(Path("f.json").read_text())["runs"].keys() == {"forward"}
+
+
+def test_a_pipelines_scheduler_is_part_of_its_behaviour(cli, pipeline):
+    ran = cli("verify", pipeline, "--save", "f.json", "--json").json["runs"]
+    assert {"pipeline", "unet/forward", "vae/forward", "text_encoder/forward"} <= set(ran)
+    edit_json(pipeline / "scheduler/scheduler_config.json", prediction_type="v_prediction")
+    found = cli("verify", pipeline, "--against", "f.json", "--json").json["findings"]
+    assert [finding["name"] for finding in found] == ["pipeline", "scheduler.prediction_type"]
+
+
+def test_a_pipeline_that_takes_an_image_is_given_one(cli, pipeline):
+    assert "pipeline" in cli("verify", pipeline, "--class", "StableDiffusionImg2ImgPipeline", "--json").json["runs"]

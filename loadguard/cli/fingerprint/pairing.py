@@ -28,7 +28,7 @@ def pair(old: Tensors, new: Tensors) -> Pairs:
     pairs |= _by_tail(*_unpaired(old, new, pairs), by_elimination=True)
     # A drawn tensor has no value to be known by.
     return pairs | _matching(
-        *_unpaired(old, new, pairs), lambda name, entry: (_component(name), entry.shape), _is_drawn
+        *_unpaired(old, new, pairs), lambda name, entry: (component_of(name), entry.shape), _is_drawn
     )
 
 
@@ -36,16 +36,16 @@ def _is_drawn(entry: Entry) -> bool:
     return entry.digest is None
 
 
-def _component(name: str) -> str:
+def component_of(name: str) -> str:
     return name.partition("/")[0] if "/" in name else ""
 
 
 def _bytes(name: str, entry: Entry) -> Hashable:
-    return _component(name), entry.dtype, entry.digest
+    return component_of(name), entry.dtype, entry.digest
 
 
 def _value(name: str, entry: Entry) -> Hashable:
-    return _component(name), entry.shape, entry.dtype, entry.digest
+    return component_of(name), entry.shape, entry.dtype, entry.digest
 
 
 def _unpaired(old: Tensors, new: Tensors, pairs: Pairs) -> tuple[Tensors, Tensors]:
@@ -99,7 +99,7 @@ def _by_tail(old: Tensors, new: Tensors, *, by_elimination: bool) -> Pairs:
 
         def tail(name: str, entry: Entry, length: int = length) -> Hashable:
             ending = name.split("/", 1)[-1].split(".")[-length:]
-            return _component(name), entry.shape, tuple(_INDEX.findall(name)), *ending
+            return component_of(name), entry.shape, numbers_in(name), *ending
 
         found = _matching(old, new, tail, unique=True)
         pairs |= _still_open(found, pairs)
@@ -110,20 +110,24 @@ def _by_tail(old: Tensors, new: Tensors, *, by_elimination: bool) -> Pairs:
 
 def _by_pattern(renamed: Pairs, old: Tensors, new: Tensors) -> Pairs:
     """Where each tensor would be if it had been renamed like its counterparts in most other layers."""
-    votes = Counter((_pattern(before), _pattern(after)) for before, after in renamed.items())
+    votes = Counter((pattern_of(before), pattern_of(after)) for before, after in renamed.items())
     usual: dict[tuple[str, ...], tuple[str, ...]] = {}
     claimed = set()
     for (before, after), _ in votes.most_common():
         if before not in usual and after not in claimed:
             usual[before] = after
             claimed.add(after)
-    located = {(_pattern(name), *_INDEX.findall(name)): name for name in new}
-    expected = {name: located.get((usual.get(_pattern(name), ()), *_INDEX.findall(name))) for name in old}
+    located = {(pattern_of(name), *numbers_in(name)): name for name in new}
+    expected = {name: located.get((usual.get(pattern_of(name), ()), *numbers_in(name))) for name in old}
     return {before: after for before, after in expected.items() if after}
 
 
-def _pattern(name: str) -> tuple[str, ...]:
+def pattern_of(name: str) -> tuple[str, ...]:
     return tuple(_INDEX.split(name))
+
+
+def numbers_in(name: str) -> tuple[str, ...]:
+    return tuple(_INDEX.findall(name))
 
 
 def _confirmed(expected: Pairs, old: Tensors, new: Tensors) -> Pairs:

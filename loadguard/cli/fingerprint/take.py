@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from loadguard.cli.fingerprint import COMPUTED_KINDS, STORED_KINDS, Entry, Fingerprint
+from loadguard.cli.fingerprint.digest import digest_of
 from loadguard.cli.fingerprint.sketch import sketch
 from loadguard.cli.output import Progress
 from loadguard.core.loading.audit import components
-from loadguard.core.model.slots import slots
+from loadguard.core.model.slots import Slot, slots
 from loadguard.core.model.unfilled import is_recomputed
 
-DIGEST_LENGTH = 32  # hexadecimal digits
 
-
-def take(model_or_pipeline: Any, model: str, versions: dict[str, str]) -> Fingerprint:
-    held = {
+def held_by(model_or_pipeline: Any) -> dict[str, Slot]:
+    return {
         f"{component}/{slot.name}" if component else slot.name: slot
         for component, module in components(model_or_pipeline).items()
         for slot in slots(module)
         if not is_recomputed(slot)  # stale until the next forward
     }
+
+
+def take(model_or_pipeline: Any, model: str, versions: dict[str, str]) -> Fingerprint:
+    held = held_by(model_or_pipeline)
     names_of: dict[Hashable, list[str]] = {}
     for name, slot in held.items():
         names_of.setdefault(_identity(slot.tensor), []).append(name)
@@ -32,11 +34,13 @@ def take(model_or_pipeline: Any, model: str, versions: dict[str, str]) -> Finger
     tensors = {}
     for names in names_of.values():
         tensor = held[names[0]].tensor
-        digest = _digest(tensor)
+        digest, quantiser = digest_of([tensor]), _quantiser_state(held[names[0]])
         is_computed = all(held[name].kind in COMPUTED_KINDS for name in names)
         summary = sketch(tensor.detach().cpu()) if is_computed and _may_be_rounded(tensor) else None
         dtype = str(tensor.dtype).removeprefix("torch.")
-        tensors.update({name: Entry(held[name].kind, tuple(tensor.shape), dtype, digest, summary) for name in names})
+        tensors.update(
+            {name: Entry(held[name].kind, tuple(tensor.shape), dtype, digest, summary, quantiser) for name in names}
+        )
         progress.advance(tensor.numel())
     # Whether two computed tensors share their memory changes nothing that a model does.
     stored = (sorted(name for name in names if held[name].kind in STORED_KINDS) for names in names_of.values())
@@ -58,21 +62,21 @@ def _may_be_rounded(tensor: Any) -> bool:
     return bool(is_inexact and _is_plain(tensor) and tensor.numel() and not tensor.is_meta)
 
 
-def _digest(tensor: Any) -> str:
-    digest = hashlib.sha256()
-    for part in _plain_parts(tensor):
-        if part.numel() and not part.is_meta:
-            values = part.detach().cpu().resolve_conj().contiguous()
-            digest.update(values.as_strided((values.numel(),), (1,)).view(torch.uint8).numpy())
-    return digest.hexdigest()[:DIGEST_LENGTH]
+def _quantiser_state(slot: Slot) -> str | None:
+    """bitsandbytes keeps scales on the weight, or for 8 bits on the layer, where no walk of the model finds them."""
+    if state := getattr(slot.tensor, "quant_state", None):
+        packed = state.as_dict(packed=False)
+        return digest_of(value for _, value in sorted(packed.items()) if isinstance(value, torch.Tensor))
+    scales = (getattr(owner, "SCB", None) for owner in (slot.tensor, getattr(slot.module, "state", None)))
+    found = [each for each in scales if isinstance(each, torch.Tensor)] if slot.tensor.dtype == torch.int8 else []
+    return digest_of(found[:1]) if found else None
 
 
-def _plain_parts(tensor: Any) -> Iterator[Any]:
-    if hasattr(tensor, "__tensor_flatten__"):  # a quantised weight: its integers and their scales
-        for name in sorted(tensor.__tensor_flatten__()[0]):
-            yield from _plain_parts(getattr(tensor, name))
-    elif tensor.layout != torch.strided:
-        sparse = tensor.detach().to_sparse_coo().coalesce()
-        yield from (sparse.indices(), sparse.values())
-    else:
-        yield tensor.int_repr() if tensor.is_quantized else tensor
+def is_quantised(model_or_pipeline: Any) -> bool:
+    for module in (module for root in components(model_or_pipeline).values() for module in root.modules()):
+        weights = module.parameters(recurse=False)
+        if any(each.element_size() == 1 or hasattr(each, "quant_state") or not _is_plain(each) for each in weights):
+            return True
+        if "_packed_params" in module._modules or "qweight" in module._buffers:  # torch's own, and GPTQ and AWQ
+            return True
+    return False

@@ -23,9 +23,11 @@ def _run_the_hidden_sitecustomize():
 
 def _guard():
     # type: () -> None
+    if sys.version_info < (3, 10):  # noqa: UP036
+        return
     try:
         from loadguard.cli.children import guard_as_child
-    except (ImportError, SyntaxError):  # another environment, or another Python
+    except ImportError:  # another environment
         return
     guard_as_child()
 
