@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
@@ -60,7 +61,7 @@ class ImportHooks:
 
     def __init__(self) -> None:
         self.is_on = True
-        self.lazy: Any = sys.modules["transformers.utils.import_utils"]._LazyModule
+        self.lazy: Any = importlib.import_module("transformers.utils.import_utils")._LazyModule
         self.lazy_getattr = lazy_getattr = self.lazy.__getattr__
 
         @functools.wraps(lazy_getattr)
