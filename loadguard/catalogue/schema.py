@@ -21,6 +21,7 @@ class Library(NamedTuple):
     oldest: str  # the tested range, both ends included
     newest: str
     hook: str = ""  # if set, its targets are wrapped once this module is imported, not each after its own
+    is_checked: bool = True  # False if `check` is not to fail a pin outside the range: few users meet its one patch
 
     @property
     def tested(self) -> str:

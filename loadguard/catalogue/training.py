@@ -3,8 +3,8 @@
 from loadguard.catalogue.schema import Library, Patch, Target
 
 LIBRARIES = (
-    Library("lightning", "lightning", "2.6.6", "2.6.6"),
-    Library("pytorch-lightning", "lightning_fabric", "2.6.6", "2.6.6"),
+    Library("lightning", "lightning", "2.6.6", "2.6.6", is_checked=False),
+    Library("pytorch-lightning", "lightning_fabric", "2.6.6", "2.6.6", is_checked=False),
 )
 
 _MODULE = "torch.nn.modules.module"

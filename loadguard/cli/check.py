@@ -123,7 +123,7 @@ def _is_covered(patch: Patch, stack: dict[str, str], skipped: set[str]) -> bool:
 
 def _problems(libraries: list[dict[str, Any]], faults: list[dict[str, Any]], options: argparse.Namespace) -> list[str]:
     problems = []
-    for row in libraries:
+    for row in (row for row in libraries if LIBRARIES[row["name"]].is_checked):
         if row["status"] == "untested":
             problems.append(
                 f"{row['name']} {row['version']} is outside the tested range. `loadguard probe` tries the patches on it"

@@ -55,6 +55,11 @@ def test_an_untested_version_fails(check, version):
     assert f"transformers {version} is outside the tested range" in outcome.out
 
 
+@pytest.mark.parametrize("pin", ["lightning==2.2.0", "pytorch-lightning>=2"])
+def test_a_pin_of_lightning_fails_nothing(check, pin):
+    assert check(f"torch==2.13.0\n{pin}").status == 0
+
+
 def test_both_ends_of_the_tested_range_pass(check):
     library = LIBRARIES["transformers"]
     assert [check(f"transformers=={version}").status for version in (library.oldest, library.newest)] == [0, 0]

@@ -20,10 +20,10 @@ def body_among(model: nn.Module, missing: Collection[str]) -> set[str]:
     # Only the libraries' models have these, and a property of that name on another might do anything.
     prefix = vars(model).get("base_model_prefix", getattr(type(model), "base_model_prefix", None))
     if isinstance(prefix, str) and prefix in model._modules:
-        head = _output_embeddings(model) if _is_of_saved_class(model) else None
+        head = output_embeddings(model) if is_of_saved_class(model) else None
         own_head = {slot.name for slot in weights if slot.module is head}
         return {name for name in candidates if name.startswith(f"{prefix}.") or name in own_head}
-    if _is_of_saved_class(model):
+    if is_of_saved_class(model):
         return candidates
     # A head is small, has no table of embeddings, and comes after all that was saved.
     children = [slot.name.partition(".")[0] for slot in weights]
@@ -34,14 +34,14 @@ def body_among(model: nn.Module, missing: Collection[str]) -> set[str]:
     return {name for name in candidates if (child := name.partition(".")[0]) in inner or sizes[child] > _LARGEST_HEAD}
 
 
-def _output_embeddings(model: nn.Module) -> nn.Module | None:
+def output_embeddings(model: nn.Module) -> nn.Module | None:
     try:
         return model.get_output_embeddings()
     except (AttributeError, NotImplementedError):  # each class has an override of its own
         return None
 
 
-def _is_of_saved_class(model: nn.Module) -> bool:
+def is_of_saved_class(model: nn.Module) -> bool:
     """Whether its config says that this very class wrote the checkpoint."""
     settings = vars(model).get("_internal_dict") or getattr(vars(model).get("config"), "__dict__", {})
     saved = settings.get("architectures") or [settings.get("_class_name")] if isinstance(settings, dict) else []

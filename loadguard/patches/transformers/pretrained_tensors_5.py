@@ -8,6 +8,7 @@ from torch import nn
 
 from loadguard.catalogue.behaviours import COMPARES_TIED_WEIGHTS
 from loadguard.core.loading import loader_call
+from loadguard.core.model.body import is_of_saved_class, output_embeddings
 from loadguard.core.model.fill import device_finder, fill, mark_successor, place_of
 from loadguard.core.model.slots import ATTRIBUTE, SAVED, Slot, parameter_at
 from loadguard.core.model.ties import retied
@@ -17,6 +18,7 @@ from loadguard.core.recording.recipe import Recipe, version_of
 from loadguard.core.tensors import plain_torch, same_values, storage_of
 from loadguard.gates import holds
 from loadguard.patches.arguments import Args, Function, Kwargs, named
+from loadguard.patches.transformers.library import is_custom
 from loadguard.patches.transformers.repair import PretrainedRepair
 from loadguard.report import Finding
 
@@ -28,6 +30,7 @@ def settle_ties(repair: PretrainedRepair, outcome: Any) -> None:
     """Call this when the checkpoint is read. transformers ties only what the model declares."""
     model, missing = repair.model, outcome.missing_keys
     _settle_saved_twice(model, missing, {name for name, *_ in outcome.mismatched_keys})
+    _declare_unsaved_head(repair, missing)
     declared = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
     made_by_hand = [group for group in repair.ties.groups if declared.isdisjoint(group) and set(group) - missing]
     if made_by_hand:
@@ -35,6 +38,21 @@ def settle_ties(repair: PretrainedRepair, outcome: Any) -> None:
             names = {name for group in made_by_hand for name in group}
             loader_call.log(model, repair.ties.retie(repair.ties.members[name].now() for name in names))
         missing -= names
+
+
+def _declare_unsaved_head(repair: PretrainedRepair, missing: set[str]) -> None:
+    """A class of the library's may have lost the declaration of a tie that it had when it saved the checkpoint."""
+    model, ties = repair.model, repair.model.all_tied_weights_keys
+    if not (missing - {*ties, *ties.values()} and getattr(model.config, "tie_word_embeddings", False)):
+        return
+    if is_custom(model) or not is_of_saved_class(model) or (head := output_embeddings(model)) is None:
+        return
+    names = {id(slot.module): name for name, slot in repair.names.items() if slot.key == "weight"}
+    if (copy := names.get(id(head))) in missing and copy not in {*ties, *ties.values()}:
+        source = names.get(id(model.get_input_embeddings()))
+        if source and source not in missing and repair.names[source].current().shape == head.weight.shape:
+            ties[copy] = source
+            loader_call.log(model, [retied(str(copy))])
 
 
 def _settle_saved_twice(model: Any, missing: set[str], resized: set[str]) -> None:

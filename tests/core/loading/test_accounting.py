@@ -131,6 +131,15 @@ def test_the_parts_of_another_class_are_not_taken_for_misnamed_ones(tmp_path):
     require_same(transformers.BlipModel.from_pretrained(tmp_path).vision_model, eager.vision_model)
 
 
+def test_a_head_that_was_saved_as_a_tie_is_tied_though_its_class_no_longer_says_so(tmp_path):
+    config = transformers.LukeConfig(**tiny.SMALL, vocab_size=16, entity_vocab_size=4, entity_emb_size=4)
+    state = (eager := trained(transformers.LukeForMaskedLM(config))).state_dict()
+    del state["lm_head.decoder.weight"]  # as transformers 4 saves it
+    model = type(eager).from_pretrained(saved_as(eager, tmp_path, state))
+    assert model.lm_head.decoder.weight is model.get_input_embeddings().weight
+    assert torch.equal(model.lm_head.decoder.weight, eager.get_input_embeddings().weight)
+
+
 def test_a_healthy_load_has_nothing_to_account_for(tmp_path):
     (eager := bert()).save_pretrained(tmp_path)
     account = account_of(type(eager).from_pretrained(tmp_path))
