@@ -32,6 +32,7 @@ def files(tmp_path_factory):
     saved_as(clip, folder / "renamed-clip", state)
     state = {key: value for key, value in vae.state_dict().items() if not key.startswith(("encoder.", "quant_conv."))}
     saved_as(vae, folder / "decoder-only", state)
+    clip.save_pretrained(folder / "clip")
     tiny.stable_diffusion().save_pretrained(folder / "my-pipeline")
     unet.add_adapter(tiny.lora(target_modules=["mid_block.attentions.0.transformer_blocks.0.attn1.to_q"]))
     state = {f"unet.{key}": value for key, value in peft.get_peft_model_state_dict(unet).items() if "lora_B" in key}
@@ -40,11 +41,12 @@ def files(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("loading", "checkpoints", "adapters", "api"))]
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("loading", "checkpoints", "adapters", "api", "training"))]
 )
 def test_its_examples_run(page, files, guarded, monkeypatch):
     monkeypatch.chdir(files)
     names = {"loadguard": loadguard, "Model": tiny.Net, "model": tiny.Net(), "AutoencoderKL": diffusers.AutoencoderKL}
+    names["path"] = "clip"
     examples = EXAMPLE.findall((ROOT / page).read_text())
     assert examples
     for code, error in examples:
