@@ -18,6 +18,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
     phases=[Phase.explicit, Phase.generate],  # shrinking one failed load takes minutes
 )
+settings.register_profile("sample", settings.get_profile("quick"), max_examples=9)
 settings.register_profile(
     "long", settings.get_profile("quick"), derandomize=False, phases=list(Phase), max_examples=2000
 )

@@ -3,7 +3,7 @@
 from hypothesis import settings
 from hypothesis import strategies as st
 
-KEY_EXAMPLES = settings(max_examples=max(200, settings().max_examples))
+KEY_EXAMPLES = settings(max_examples=settings().max_examples * 10 // 3)  # 200 in the default profile
 WRAPPERS = ["module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"]
 # What the libraries rename, strip or match by its beginning.
 LOADED_WORDS = ["gamma", "beta", "weight_g", "weight_v", "LayerNorm", "clip", "text_model", "model", "weight", "bias"]

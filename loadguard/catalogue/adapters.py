@@ -54,7 +54,7 @@ PATCHES = (
             ),
             Target(f"{_LOADERS}.lora_base", "_fetch_state_dict", _DIFFUSERS + "read_for_model", versions=">=0.32"),
         ),
-        needs=("state-dict-keys", "pretrained-tensors"),
+        needs=("peft-adapter-keys", "state-dict-keys", "pretrained-tensors"),
     ),
     Patch(
         "lora-ranks",

@@ -12,7 +12,7 @@ from loadguard.core.loading import forward_check, loader_call
 from loadguard.core.loading.repair import DISPATCH, Repair
 from loadguard.core.model.fill import deliver, place_of
 from loadguard.core.model.slots import PARAMETER, SAVED, Slot, slots
-from loadguard.core.model.unfilled import unfilled_slots
+from loadguard.core.model.unfilled import offloaded_modules, unfilled_slots
 from loadguard.core.tensors import META, like, plain_torch, same_values
 from loadguard.patches.arguments import Args, Function, Kwargs, named
 from loadguard.report import Finding
@@ -31,12 +31,24 @@ def dispatch_model(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> An
         offloaded = {*(_complete_offload(call) if uses_disk else ()), *(call.get("state_dict") or ())}
         is_whole = not unfilled_slots(model, slots(model, attributes=forward_check.may_be_unfilled(model)))
     if is_whole:
-        return wrapped(**call)
+        return _with_every_weight_fetched(wrapped(**call))
     Repair(model, DISPATCH, device_map=dict.fromkeys(offloaded, "meta") | _on_meta(device_map)).finish()
-    result = wrapped(**call)
+    result = _with_every_weight_fetched(wrapped(**call))
     with plain_torch():
         forward_check.watch(model, unfilled_slots(model, slots(model)))
     return result
+
+
+def _with_every_weight_fetched(model: nn.Module) -> nn.Module:
+    """A hook passes over a weight that its module holds a second time, which would stay on meta for the first call."""
+    offloaded, seen = offloaded_modules(model), set()
+    with plain_torch():
+        for slot in slots(model, attributes=False) if offloaded else ():
+            if slot.kind == PARAMETER and id(slot.module) in offloaded and slot.tensor.is_meta:
+                if (id(slot.module), id(slot.tensor)) in seen:
+                    slot.put(like(slot.tensor, slot.tensor.detach()))
+                seen.add((id(slot.module), id(slot.tensor)))
+    return model
 
 
 def _on_meta(device_map: Mapping[str, Any]) -> dict[str, str]:
@@ -99,12 +111,6 @@ def attach_offload_hooks(wrapped: Function, _: None, args: Args, kwargs: Kwargs)
     call = named(wrapped, args, kwargs)
     # Tied weights are cached by address. Every meta tensor's is 0, so one weight would be fetched in place of another.
     (call.get("tied_params_map") or {}).pop(0, None)
-    # A hook passes over a weight that its module holds a second time, which would stay on meta for the first call.
-    seen: set[int] = set()
-    for slot in slots(call["module"], recurse=False, attributes=False) if call.get("offload") else ():
-        if id(slot.tensor) in seen and slot.kind == PARAMETER and slot.tensor.is_meta:
-            slot.put(like(slot.tensor, slot.tensor.detach()))
-        seen.add(id(slot.tensor))
     # MultiheadAttention reads the weights of its `out_proj` and never calls it, so that hook would never run.
     if isinstance(call["module"], nn.MultiheadAttention):
         call["preload_module_classes"] = [*(call.get("preload_module_classes") or ()), type(call["module"]).__name__]
