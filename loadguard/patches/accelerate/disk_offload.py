@@ -47,6 +47,8 @@ def _with_every_weight_fetched(model: nn.Module) -> nn.Module:
             if slot.kind == PARAMETER and id(slot.module) in offloaded and slot.tensor.is_meta:
                 if (id(slot.module), id(slot.tensor)) in seen:
                     slot.put(like(slot.tensor, slot.tensor.detach()))
+                    if (repair := loader_call.repair_of(model)) is not None:
+                        repair.ties.release({slot.name})
                 seen.add((id(slot.module), id(slot.tensor)))
     return model
 
