@@ -1,5 +1,7 @@
 """Generated names and module trees: dotless, deep, numeric, non-ASCII, and with prefixes that collide."""
 
+import sys
+
 from hypothesis import settings
 from hypothesis import strategies as st
 
@@ -48,3 +50,13 @@ def _without_clashes(candidates):
 
 
 wrapper_prefixes = st.lists(st.sampled_from(WRAPPERS), max_size=2).map(lambda parts: "".join(f"{p}." for p in parts))
+
+
+def is_sortable(keys):
+    """Early releases of transformers 5 crash, with and without loadguard, on a number beside a word."""
+    core = sys.modules.get("transformers.core_model_loading")
+    try:
+        sorted(keys, key=getattr(core, "dot_natural_key", str))
+    except (TypeError, ValueError):
+        return False
+    return True

@@ -9,10 +9,10 @@ def reproduce(folder: Path) -> None:
     import transformers
 
     if transformers.__version__.startswith("4."):
-        saved = {"rope_parameters": {"rope_type": "default", "rope_theta": 12345.0}}
+        saved: dict[str, object] = {"rope_parameters": {"rope_type": "default", "rope_theta": 12345.0}}
         theta = transformers.LlamaConfig.from_dict(saved).rope_theta
     else:
-        config = transformers.Olmo3Config.from_dict({"rope_theta": 12345.0, "transformers_version": "4.57.6"})
-        theta = config.rope_parameters["sliding_attention"]["rope_theta"]
+        saved = {"attn_config": {"rope_theta": 12345.0}, "transformers_version": "4.57.6"}
+        theta = transformers.DbrxConfig.from_dict(saved).rope_parameters["rope_theta"]
     if theta != 12345:
         raise Wrong(f"rope_theta is {theta}, and 12345 was saved")

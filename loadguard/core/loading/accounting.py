@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -112,7 +113,7 @@ class Accounting:
         cast = {
             each.key: (each, slot.tensor, dtype)
             for each in found
-            if (slot := self.slots.get(self.routes.get(each.key, ""))) and (dtype := _float_dtype(slot, built))
+            if (slot := self.slots.get(self.routes.get(each.key, ""))) and (dtype := self._float_dtype(slot, built))
         }
         certain = [each for each, tensor, _ in cast.values() if each.is_certain and self._holds_codes(each.key, tensor)]
         factors = self.saved.values([each.scales[0] for each in certain]) if certain else {}
@@ -123,6 +124,13 @@ class Accounting:
                 tensor.data = scales.decoded(tensor, factors[each.scales[0]], dtype)
         self.unused = [key for key in self.unused if key not in factors]
         log(self.model, [scales.applied(each) for each, _, _ in due.values()])
+
+    def _float_dtype(self, slot: Slot, built: Mapping[str, Slot]) -> torch.dtype | None:
+        """That of a weight that the model computes with as it is. None if a quantized layer decodes it itself."""
+        first = built[slot.name].tensor if slot.name in built else None
+        others = (other.tensor for other in self.slots.values()) if first is None else [first]
+        dtypes = (tensor.dtype for tensor in chain([slot.tensor], others))
+        return next(filter(scales.holds_floats, dtypes), None) if slot.tensor.is_floating_point() else None
 
     def _holds_codes(self, key: str, tensor: Tensor) -> bool:
         """Not if they were fused with others, sharded or sent to disk."""
@@ -172,13 +180,6 @@ class Accounting:
         body = set(self._body())
         renamed = {key: name for key, name in self.routes.items() if key != name}
         return Account(renamed, tuple(self.unused), tuple(drawn), tuple(name for name in drawn if name not in body))
-
-
-def _float_dtype(slot: Slot, built: Mapping[str, Slot]) -> torch.dtype | None:
-    """That of a weight that the model computes with as it is. None for one that a quantized layer decodes itself."""
-    first = built[slot.name].tensor if slot.name in built else None
-    dtypes = (slot.tensor.dtype, *([] if first is None else [first.dtype])) if slot.tensor.is_floating_point() else ()
-    return next(filter(scales.holds_floats, dtypes), None)
 
 
 def refuse_no_match(keys: Collection[str], names: Collection[str], where: str) -> None:

@@ -80,7 +80,8 @@ class LoaderRepair(Repair):
         books = accounting.Accounting(self.model, *parts)
         if not self.is_quantized:
             books.run_load_hooks(self.call, self.device_map)
-            books.apply_scales(self.names)
+            if "float8" not in str(self.call.options.get("dtype") or self.call.options.get("torch_dtype")):
+                books.apply_scales(self.names)
             books.refuse_partial_fit(
                 is_only_checkpoint=self.is_only_checkpoint, of_saved_class=self.keys_of_saved_class
             )

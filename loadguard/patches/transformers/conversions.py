@@ -42,6 +42,11 @@ def _fix_before_4_48(key: str) -> str:
     return next((key.replace(old, new) for old, new in _LEGACY_NAMES.items() if old in key), key)
 
 
+def _in_order(key: str) -> list[tuple[int, str]]:
+    """Expert 10 comes after expert 9."""
+    return [(len(segment) if segment.isdigit() else 0, segment) for segment in key.split(".")]
+
+
 def of(model: nn.Module) -> Conversions | None:
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     return Conversions(model) if isinstance(model, base) else None
@@ -52,7 +57,6 @@ class Conversions:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.sort_key: Any = str
         self.converters: list[Any] = []
         if not holds(IS_VERSION_5):
             rename = renaming_in_4(model, getattr(model, "_checkpoint_conversion_mapping", None))
@@ -66,10 +70,9 @@ class Conversions:
         renamings = [t for t in (*copy.deepcopy(own), *transforms) if isinstance(t, core.WeightRenaming)]
         self.converters = converters = [t for t in transforms if isinstance(t, core.WeightConverter)]
         self.look_up = functools.cache(lambda key: core.rename_source_key(key, renamings, converters))
-        self.sort_key = core.dot_natural_key
 
     def routes(self, keys: Collection[str], names: Collection[str]) -> dict[str, str]:
-        ordered = sorted((key for key in keys if isinstance(key, str)), key=self.sort_key)
+        ordered = sorted((key for key in keys if isinstance(key, str)), key=_in_order)
         prefix = self.model.base_model_prefix
         return route(
             ordered, names, lambda key: self.look_up(key)[0], prefix, lambda: library.levels(self.model), self.computes
@@ -87,7 +90,7 @@ class Conversions:
     ) -> Iterator[tuple[list[str], dict[str, Tensor]]]:
         """For each tensor that is computed from keys: those keys, and the values by name."""
         groups: dict[str, list[str]] = {}
-        for key in sorted(filter(self.computes, routes), key=self.sort_key):
+        for key in sorted(filter(self.computes, routes), key=_in_order):
             groups.setdefault(routes[key], []).append(key)
         by_pattern = {pattern: converter for converter in self.converters for pattern in converter.source_patterns}
         for name, keys in groups.items():

@@ -12,6 +12,7 @@ from loadguard.catalogue import within
 
 torch = pytest.importorskip("torch")
 peft = pytest.importorskip("peft")
+transformers = pytest.importorskip("transformers")
 diffusers = pytest.importorskip("diffusers")
 
 from loadguard.reproductions import tiny  # noqa: E402
@@ -50,6 +51,10 @@ def through_transformers(base, folder):
     return base
 
 
+# transformers 5.0 loads no key of an adapter that peft has saved, so each is refused.
+LOADERS = [through_peft] if within(transformers.__version__, "==5.0.*") else [through_peft, through_transformers]
+
+
 def changed(state, data):
     """Returns whether every tensor is still there, and the new state."""
     key = data.draw(st.sampled_from(sorted(state)))
@@ -69,7 +74,7 @@ def changed(state, data):
 
 
 @settings(max_examples=40)
-@given(data=st.data(), load=st.sampled_from([through_peft, through_transformers]))
+@given(data=st.data(), load=st.sampled_from(LOADERS))
 def test_an_adapter_for_clip_is_exact_or_refused(tmp_path_factory, data, load):
     base, folder = tiny.clip_text(), tmp_path_factory.mktemp("adapter")
     adapted = adapter_of(base, folder, **BOTH)

@@ -9,7 +9,7 @@ import types
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import loadguard
@@ -27,7 +27,7 @@ from safetensors.torch import load_file  # noqa: E402
 
 from loadguard.reproductions import tiny  # noqa: E402
 from loadguard.reproductions.tiny import components, require_same, trained, write  # noqa: E402
-from tests.strategies import KEY_EXAMPLES, names, trees, wrapper_prefixes  # noqa: E402
+from tests.strategies import KEY_EXAMPLES, is_sortable, names, trees, wrapper_prefixes  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("guarded")
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -127,6 +127,7 @@ def with_extras(model_class, names):
 
 
 generated = sys.modules["generated_parts"] = types.ModuleType("generated_parts")
+generated.__file__ = __file__  # transformers 5.0 reads the source of a class
 generated.ModelMixin, generated.PreTrainedModel = diffusers.ModelMixin, transformers.PreTrainedModel
 
 
@@ -145,6 +146,7 @@ def test_any_component_is_exact_or_refused(saved, component, tree, wrapper, lost
     taken = {*dir(original), *dir(nn.Module()), "text_model", "clip", "model"}
     extras = {name: torch.randn(2) for name in tree if name.split(".")[0] not in taken and is_free(name)}
     expected = original.state_dict() | extras
+    assume(is_sortable([*expected, "stray"]))
     with tempfile.TemporaryDirectory() as scratch:
         folder = shutil.copytree(saved[0], Path(scratch, "pipeline"))
         index = json.loads((folder / "model_index.json").read_text())

@@ -7,7 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from hypothesis import example, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 import loadguard
@@ -20,7 +20,7 @@ nn = torch.nn
 
 from loadguard.reproductions import tiny  # noqa: E402
 from loadguard.reproductions.tiny import require_same, trained, write  # noqa: E402
-from tests.strategies import KEY_EXAMPLES, trees, wrapper_prefixes  # noqa: E402
+from tests.strategies import KEY_EXAMPLES, is_sortable, trees, wrapper_prefixes  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("guarded")
 Base = tiny.custom_base()
@@ -135,6 +135,7 @@ def test_any_keys_with_any_options_load_exactly(
             getattr(expected, "clip", expected).state_dict()[name].copy_(KINDS[extra]())
     if has_stray:
         state["stray.weight"] = torch.ones(2)
+    assume(is_sortable([*state, *expected.state_dict()]))
     with tempfile.TemporaryDirectory() as folder:
         save({wrapper + key: value for key, value in state.items()}, folder, saved.config, kind, shards)
         options = {"torch_dtype": dtype, "low_cpu_mem_usage": memory != "default"}
@@ -499,7 +500,7 @@ def test_the_development_build_that_splits_every_key(tmp_path, monkeypatch, stoc
     loadguard.uninstall()
 
 
-@pytest.mark.skipif(not within(transformers.__version__, ">=5"), reason="older loaders read no extra state")
+@pytest.mark.skipif(not within(transformers.__version__, ">=5.8"), reason="older loaders read no extra state")
 def test_extra_state_follows_the_base_models_prefix(tmp_path):
     class Scaled(nn.Linear):
         scale = 1.0
