@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import inspect
 import sys
 
 import pytest
@@ -76,7 +77,7 @@ def test_a_child_reaches_the_registration_hooks():
 
 
 def test_an_earlier_wrapper_of_setattr_gets_every_call(stock, monkeypatch):
-    names, original = [], nn.Module.__setattr__.__wrapped__
+    names, original = [], inspect.unwrap(nn.Module.__setattr__)
     with stock():
         monkeypatch.setattr(nn.Module, "__setattr__", lambda m, n, v: (names.append(n), original(m, n, v))[1])
     nn.Module().width = 3
