@@ -14,7 +14,7 @@ WRAPPERS = _UNSAVED_WRAPPERS | {"module", "_orig_mod", "base_layer"}  # and the 
 Levels = Collection[tuple[str, str]]  # (module path, segment): a level that checkpoints may have or lack there
 
 
-def _without(key: str, wrappers: Collection[str], levels: Levels = ()) -> str:
+def without(key: str, wrappers: Collection[str], levels: Levels = ()) -> str:
     *path, leaf = key.split(".")
     kept: list[str] = []
     deepest = max((owner.count(".") + 1 for owner, _ in levels), default=-1)
@@ -26,7 +26,7 @@ def _without(key: str, wrappers: Collection[str], levels: Levels = ()) -> str:
 
 def saved_key(name: str) -> str:
     """The `state_dict` key of the tensor at path `name`."""
-    return _without(name, _UNSAVED_WRAPPERS)
+    return without(name, _UNSAVED_WRAPPERS)
 
 
 def _unique(items: Iterable[str], form: Callable[[str], str]) -> dict[str, str]:
@@ -37,10 +37,10 @@ def _unique(items: Iterable[str], form: Callable[[str], str]) -> dict[str, str]:
 
 
 def bare_levels(levels: Iterable[tuple[str, str]]) -> set[tuple[str, str]]:
-    """`levels`, outermost first, with their paths spelled the way that `_without` walks them."""
+    """`levels`, outermost first, with their paths spelled the way that `without` walks them."""
     bare: set[tuple[str, str]] = set()
     for path, segment in levels:
-        bare.add((_without(f"{path}.", WRAPPERS, bare).rstrip(".") if path else "", segment))
+        bare.add((without(f"{path}.", WRAPPERS, bare).rstrip(".") if path else "", segment))
     return bare
 
 
@@ -60,8 +60,8 @@ def rematch(strays: Iterable[str], vacant: Iterable[str], taken: Iterable[str], 
 
 
 def _pairs(strays: set[str], vacant: set[str], levels: Levels) -> dict[str, str]:
-    keys = _unique(strays, lambda key: _without(key, WRAPPERS, levels))
-    names = _unique(vacant, lambda name: _without(name, WRAPPERS, levels))
+    keys = _unique(strays, lambda key: without(key, WRAPPERS, levels))
+    names = _unique(vacant, lambda name: without(name, WRAPPERS, levels))
     return {key: names[form] for form, key in sorted(keys.items()) if form in names}
 
 
@@ -89,7 +89,7 @@ def route(
         return renamed
     if wrapped := [key for key in keys if not WRAPPERS.isdisjoint(key.split("."))]:
         foreign = WRAPPERS.difference(*(name.split(".") for name in names))
-        unique = _unique(wrapped, lambda key: _without(key, foreign))
+        unique = _unique(wrapped, lambda key: without(key, foreign))
         unwrapped = {key: bare for bare, key in unique.items() if bare not in renamed}
         renamed.update({key: rename(bare) for key, bare in unwrapped.items()})
     else:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Any
 
+from loadguard.core.keys import without
+
 Routes = dict[str, str]  # key -> name
 
 _DEEPEST_PREFIX = 6
@@ -26,10 +28,10 @@ def reroute(
             return again
     if not (wrappers := _only_children(keys).difference(*(name.split(".") for name in names))):
         return routes
-    again = attempt(lambda key: _without(key, wrappers))
+    again = attempt(lambda key: without(key, wrappers))
     proven = wrappers.intersection(s for key, name in again.items() if name in body for s in key.split("."))
     proven = proven.difference(*(key.split(".") for key in keys if key not in again))
-    again = attempt(lambda key: _without(key, proven)) if proven else {}
+    again = attempt(lambda key: without(key, proven)) if proven else {}
     return again if again and routes.items() <= again.items() else routes
 
 
@@ -38,11 +40,6 @@ def common_prefixes(keys: Collection[str]) -> list[str]:
     path = min(keys, default="").split(".", _DEEPEST_PREFIX)[:-1]
     prefixes = ("".join(f"{segment}." for segment in path[: depth + 1]) for depth in range(len(path)))
     return [prefix for prefix in prefixes if max(keys).startswith(prefix)]
-
-
-def _without(key: str, wrappers: set[str]) -> str:
-    *path, leaf = key.split(".")
-    return ".".join([*(segment for segment in path if segment not in wrappers), leaf])
 
 
 def _only_children(keys: Collection[str]) -> set[str]:

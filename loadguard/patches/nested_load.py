@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 
 import torch
@@ -14,6 +13,7 @@ from loadguard.core.loading import loader_call
 from loadguard.core.recording.recorder import off_meta
 from loadguard.gates import holds
 from loadguard.patches.arguments import Kwargs
+from loadguard.patches.transformers.library import model_base
 
 
 def is_nested() -> bool:
@@ -24,7 +24,7 @@ def is_nested() -> bool:
 @contextlib.contextmanager
 def for_real(cls: type, kwargs: Kwargs) -> Iterator[Kwargs]:
     """Yields the arguments to load with."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    base = model_base()
     if issubclass(cls, base) and holds(IS_VERSION_5) and (kwargs.get("dtype") or kwargs.get("torch_dtype")) is None:
         # The default of version 5, the backbone's own dtype, would also round the outer checkpoint's weights to it.
         kwargs = {**kwargs, "dtype": torch.get_default_dtype()}

@@ -146,9 +146,10 @@ class Accounting:
         if not self.unused:
             return
         patterns = allowed_patterns()
-        entries = ((key, self.saved.entry(key)) for key in self.unused if not is_named(key, patterns))
+        keys = [key for key in self.unused if not is_named(key, patterns)]
+        entries = ((key, self.saved.entry(key)) for key in keys)
         body = [name for name in self._body() if not is_named(name, patterns)]
-        found = self._left_by_wrappers([key for key in self.unused if not is_named(key, patterns)])
+        found = self._left_by_wrappers(keys)
         if body:
             shapes = {name: shape_of(slot.tensor) for name, slot in self.slots.items()}
             missing = [partial_fit.Item(name, name, shapes[name]) for name in body]

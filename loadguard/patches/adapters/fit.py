@@ -11,7 +11,6 @@ from loadguard.core.keys import rematch, saved_key
 from loadguard.core.model.slots import PARAMETER, SAVED, modules, slots
 from loadguard.core.unknown_wrappers import common_prefixes
 from loadguard.patches.transformers.library import levels
-from loadguard.refusal import allowed_patterns, is_named
 from loadguard.report import Finding
 
 _TOGETHER = ({"lora_A", "lora_B", "lora_magnitude_vector"}, {"lora_embedding_A", "lora_embedding_B"})
@@ -98,12 +97,11 @@ class AdapterFit:
 
     def findings(self, missing: list[str], unused: list[str], where: str) -> list[Finding]:
         """They are named as in the adapter's file, since that is what people can look at and allow."""
-        patterns = allowed_patterns()
         lacking = "part of the adapter by its config, but not in its file"
         found = [Finding("unmatched", self._as_saved(name), lacking, _REMEDY, where) for name in missing]
         stray = "in the adapter's file, but it reaches no layer of the model"
         found += [Finding("unmatched", self._as_saved(key), stray, _REMEDY, where) for key in unused]
-        return [finding for finding in found if not is_named(finding.name, patterns)]
+        return found
 
     def resized(self, state: Mapping[str, Any]) -> dict[str, Any]:
         held = ((key, value, self.slots[key].tensor) for key, value in state.items() if key in self.own)

@@ -48,8 +48,7 @@ def _in_order(key: str) -> list[tuple[int, str]]:
 
 
 def of(model: nn.Module) -> Conversions | None:
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    return Conversions(model) if isinstance(model, base) else None
+    return Conversions(model) if isinstance(model, library.model_base()) else None
 
 
 class Conversions:

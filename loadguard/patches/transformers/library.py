@@ -14,9 +14,14 @@ def modeling_utils() -> Any:
     return sys.modules["transformers.modeling_utils"]
 
 
+def model_base() -> Any:
+    """`PreTrainedModel`, for `isinstance`. Until transformers' models are imported, nothing is one."""
+    return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+
+
 def submodels(model: nn.Module) -> list[tuple[str, Any]]:
     """(prefix, model) for every PreTrainedModel in `model`, outermost first."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    base = model_base()
     return [(prefix, module) for prefix, module in modules(model) if isinstance(module, base)]
 
 
