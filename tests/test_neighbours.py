@@ -53,7 +53,8 @@ def test_diffusers_reloads_what_it_quantized_with_quanto(tmp_path):
 def quantization_config(method):
     transformers = pytest.importorskip("transformers")
     if method == "torchao":
-        return transformers.TorchAoConfig(pytest.importorskip("torchao.quantization").Int8WeightOnlyConfig(version=2))
+        weights_only = pytest.importorskip("torchao.quantization").Int8WeightOnlyConfig(version=2)
+        return transformers.TorchAoConfig(weights_only)
     pytest.importorskip("bitsandbytes")
     nested = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
     return transformers.BitsAndBytesConfig(**{"4bit": nested, "8bit": {"load_in_8bit": True}}[method])

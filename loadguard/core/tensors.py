@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ SMALL_BYTES = 4 << 20  # what may be kept or drawn on the chance that it is need
 _ORDINARY_TYPES = (Tensor, nn.Parameter)
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ADDRESSABLE = ("cpu", "cuda", "mps", "xpu")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # A context in which no device context, recorder or tensor subclass sees our own torch calls.
 unobserved = torch._C.DisableTorchFunction
@@ -154,7 +156,7 @@ def plain_torch() -> Iterator[None]:
         torch._C._set_tracing_state(tracer)
 
 
-def run_eagerly(function: Any) -> None:
+def runs_eagerly(function: _Function) -> _Function:
     """Keep torch.compile from compiling a function of ours, or what it calls, as a frame of its own.
 
     `torch.compiler.disable` would import the whole compiler, and break the graph of a caller.
@@ -163,5 +165,18 @@ def run_eagerly(function: Any) -> None:
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    else:
-        frames.skip_code(function.__code__)
+        return function
+
+    # Older torch skips one frame only, and compiles those that it calls.
+    @functools.wraps(function)
+    def with_compiler_off(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        callback = frames.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            frames.set_eval_frame(callback)
+
+    frames.skip_code(with_compiler_off.__code__)
+    return cast(_Function, with_compiler_off)

@@ -16,7 +16,7 @@ from torch import Tensor
 from loadguard.core.model import markers
 from loadguard.core.model.unfilled import lacks_value
 from loadguard.core.recording.torch_calls import COPIES, name_of, sets_data, template_of, tensors_in, written
-from loadguard.core.tensors import plain_torch, run_eagerly, storages_of, unobserved
+from loadguard.core.tensors import plain_torch, runs_eagerly, storages_of, unobserved
 from loadguard.report import LoadError
 
 _LOOKUPS = frozenset({"embedding", "embedding_bag", "index_select", "gather", "__getitem__"})
@@ -79,6 +79,7 @@ def _following(own: type) -> type:
     return type(own)(own.__name__, (own,), members)
 
 
+@runs_eagerly
 def _on_call(cls: type, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
     operands = tensors_in((args, kwargs))
@@ -97,7 +98,7 @@ def _on_call(cls: type, func: Any, types: Any, args: tuple[Any, ...] = (), kwarg
         try:
             result = func(*args, **kwargs)
         except RuntimeError as error:
-            if read and not isinstance(error, LoadError) and "meta" in str(error):
+            if read and not isinstance(error, LoadError) and "meta" in str(error).lower():
                 read[0][2].refuse(error)
             raise
         if name_of(func) in _NUMBERS or tensors_in(result):
@@ -109,9 +110,6 @@ def _on_call(cls: type, func: Any, types: Any, args: tuple[Any, ...] = (), kwarg
         for tensor, _, _ in followed:
             if _is_followed(tensor):
                 tensor.__class__ = _following(_own_class(tensor))
-
-
-run_eagerly(_on_call)
 
 
 def _judge(name: str, tensor: Tensor, origin: Tensor, uses: Uses, results: list[Tensor]) -> None:

@@ -18,7 +18,7 @@ from loadguard.core.model import markers, places
 from loadguard.core.model.slots import PARAMETER, SAVED, Slot, all_modules, children_of, slots
 from loadguard.core.model.unfilled import doubt_about
 from loadguard.core.notes import note_of
-from loadguard.core.tensors import plain_torch, run_eagerly, storage_of
+from loadguard.core.tensors import plain_torch, runs_eagerly, storage_of
 
 _BEFORE_OTHERS, _AFTER_OTHERS = -1, -2  # keys among the hooks, where torch counts up from 0
 _PART_OF_FLAT = frozenset({"_fsdp_flattened", "_is_flat_param"})  # one storage has filled and unfilled weights
@@ -31,6 +31,7 @@ watched: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictiona
 _has_watched = False
 
 
+@runs_eagerly
 def check_first_forward(module: nn.Module, args: Any) -> None:
     if torch.compiler.is_compiling():
         if _COMPILER_PASSES_MODULES:
@@ -53,7 +54,6 @@ def _check_while_compiling(module: nn.Module) -> None:
             refuse_unfilled((slot._replace(name=note_of(slot.tensor).name or slot.name) for slot in unfilled), "")
 
 
-run_eagerly(check_first_forward)
 # What torch.compiler.assume_constant_result sets. Calling that would import the whole compiler.
 vars(_check_while_compiling)["_dynamo_marked_constant"] = True
 

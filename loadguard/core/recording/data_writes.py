@@ -15,13 +15,14 @@ from torch.nn import Parameter
 
 from loadguard.core.notes import note_of
 from loadguard.core.recording.recorder import is_recording
-from loadguard.core.tensors import run_eagerly, unobserved
+from loadguard.core.tensors import runs_eagerly, unobserved
 
 _TORCHS_OWN = torch._C.TensorBase.data
 _is_compiling = torch.compiler.is_compiling
 
 
 class _Data:
+    @runs_eagerly
     def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
         if tensor is None:
             return _TORCHS_OWN  # torch and tensor subclasses know it by identity
@@ -39,12 +40,9 @@ class _Data:
             _TORCHS_OWN.__set__(counted, alias)
             return counted
 
+    @runs_eagerly
     def __set__(self, tensor: Tensor, value: Any) -> None:
         _TORCHS_OWN.__set__(tensor, value)
-
-
-run_eagerly(_Data.__get__)
-run_eagerly(_Data.__set__)
 
 
 class _Interest:

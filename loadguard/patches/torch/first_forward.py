@@ -19,7 +19,7 @@ from loadguard.core.model.slots import PARAMETER, Slot, all_modules, slots
 from loadguard.core.model.unfilled import recipe_of, unfilled_slots
 from loadguard.core.recording.meta_aware import branches_on_meta
 from loadguard.core.recording.torch_calls import tensors_in
-from loadguard.core.tensors import plain_torch, run_eagerly, storage_of, under_meta, unobserved
+from loadguard.core.tensors import plain_torch, runs_eagerly, storage_of, under_meta, unobserved
 from loadguard.patches.arguments import Args, Function, Kwargs
 
 
@@ -94,6 +94,7 @@ def _follow(module: nn.Module, root: nn.Module, unfilled: list[Slot], **then: bo
             ours = {id(slot.tensor) for slot in now}
             refuse_unfilled([*now, *(s for key, s in named.items() if key not in ours)], type(root).__name__, error)
 
+    @runs_eagerly
     def end(*_: Any) -> None:
         uses.close()
         if then.get("checks_again") or sys.exc_info()[0] is not None:
@@ -105,7 +106,6 @@ def _follow(module: nn.Module, root: nn.Module, unfilled: list[Slot], **then: bo
             if sys.exc_info()[0] is None or list(module._forward_hooks)[-1:] == [handle.id]:
                 handle.remove()
 
-    run_eagerly(end)
     uses = Uses((slot.tensor for slot in unfilled), refuse)
     handles: list[Any] = []
     handles.append(module.register_forward_hook(end, always_call=True))

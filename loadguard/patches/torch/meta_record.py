@@ -16,7 +16,7 @@ from loadguard.core.recording import generators, seeds
 from loadguard.core.recording.recipe import record_copy, recorded, storage_copy
 from loadguard.core.recording.recorder import is_recording, observe
 from loadguard.core.recording.value_reads import compute_now
-from loadguard.core.tensors import is_meta_context, run_eagerly, storage_of, unobserved
+from loadguard.core.tensors import is_meta_context, runs_eagerly, storage_of, unobserved
 from loadguard.patches.arguments import Function
 
 _is_compiling = torch.compiler.is_compiling
@@ -30,6 +30,7 @@ def device_context(original: Function, switch: Any) -> Function:
             context.run, context.switch = MethodType(type(context).__torch_function__, context), switch
             context.__torch_function__ = MethodType(observe, context)
 
+    @runs_eagerly
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if switch.on and not _is_compiling():
@@ -37,7 +38,6 @@ def device_context(original: Function, switch: Any) -> Function:
 
     for mode in _get_current_function_mode_stack():
         record_in(mode)
-    run_eagerly(__init__)
     return __init__
 
 

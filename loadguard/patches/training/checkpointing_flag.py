@@ -19,7 +19,7 @@ from loadguard.checkpointing.default_function import DEFAULT
 from loadguard.checkpointing.flags import has_flag, is_on, own_function
 from loadguard.checkpointing.source import FLAG, FUNCTION
 from loadguard.core.call_stack import module_classes
-from loadguard.core.tensors import run_eagerly
+from loadguard.core.tensors import runs_eagerly
 from loadguard.wrapping import Switch
 
 _WATCHED = frozenset({FLAG, FUNCTION})
@@ -55,6 +55,7 @@ def list_attributes(original: Callable[..., list[str]], switch: Switch) -> Calla
 
 
 def set_attribute(original: Callable[..., None], switch: Switch) -> Callable[..., None]:
+    @runs_eagerly
     def set_watched(self: nn.Module, name: str, value: Any) -> None:
         if torch.compiler.is_compiling() or not switch.on:
             return original(self, name, value)
@@ -69,7 +70,6 @@ def set_attribute(original: Callable[..., None], switch: Switch) -> Callable[...
     def __setattr__(self: nn.Module, name: str, value: Any) -> None:
         return set_watched(self, name, value) if name in _WATCHED else original(self, name, value)
 
-    run_eagerly(set_watched)
     _catch_up_with_live_models()
     return __setattr__
 

@@ -16,7 +16,7 @@ from loadguard.core.loading.allowances import refuse_unfilled
 from loadguard.core.loading.first_use import Uses
 from loadguard.core.model import markers
 from loadguard.core.model.slots import PARAMETER, Slot, slots
-from loadguard.core.tensors import CPU, plain_torch, run_eagerly
+from loadguard.core.tensors import CPU, plain_torch, runs_eagerly
 from loadguard.patches.arguments import Args, Function, Kwargs, named
 
 
@@ -45,6 +45,7 @@ class _Check:
             before, after = module.register_forward_pre_hook, module.register_forward_hook
             self.handles[id(module)] = [before(self.before), after(self.after, always_call=True)]
 
+    @runs_eagerly
     def before(self, module: nn.Module, args: Any) -> None:
         if torch.compiler.is_compiling() or self.uses:
             return
@@ -61,6 +62,7 @@ class _Check:
         for _, view in views:
             self.uses[0].follow(view, origin)
 
+    @runs_eagerly
     def after(self, module: nn.Module, args: Any, result: Any) -> None:
         if torch.compiler.is_compiling() or not self.uses or module is not self.running:
             return
@@ -73,10 +75,6 @@ class _Check:
                 handle.remove()
         for holder in holders.values():
             self._hook(holder)
-
-
-run_eagerly(_Check.before)
-run_eagerly(_Check.after)
 
 
 def _is_marked(view: Any) -> bool:

@@ -216,6 +216,7 @@ def test_a_module_converts_its_old_keys(is_pickle, tmp_path):
 
 def with_codes(model, ending, name="weight_scale", dtype=FP8, per_row=False):
     """The state dict in codes and scales. `model` gets the weights that they stand for."""
+    torch.use_deterministic_algorithms(torch.__version__ >= "2.13")  # old torch cannot fill empty fp8 memory
     state = copy.deepcopy(model.state_dict())
     for key in [key for key in state if key.endswith(f"{ending}.weight")]:
         scale = (state[key].abs().amax(1, keepdim=True) if per_row else state[key].abs().max()) / 100

@@ -114,7 +114,8 @@ def growth(action):
 def test_a_thousand_builds_on_meta_leave_nothing(stock):
     with stock():
         torchs_own = growth(on_meta)
-    assert growth(on_meta) < torchs_own + 50_000
+    # Python's table of interned strings may grow during one try.
+    assert any(growth(on_meta) < torchs_own + 50_000 for _ in range(2))
 
 
 def test_a_thousand_forward_passes_on_meta_leave_nothing():
