@@ -73,15 +73,33 @@ def fill(recipes: list[tuple[Slot, Recipe]], device_of: DeviceOf) -> list[Findin
         for slot, recipe in recipes:
             jobs = sharded.setdefault(id(slot.tensor), []) if shards.is_shard(slot.tensor) else plain
             jobs.append(_Job(slot, recipe, device_of(slot)))
-        batches = [[plain[at] for at in group] for group in independent([job.recipe for job in plain])]
+        batches = _batches(plain)
     if sharded or not _is_worth_threads(plain):
         return [repair for batch in (*sharded.values(), *batches) for repair in _fill_batch(batch)]
     pool = ThreadPoolExecutor(torch.get_num_threads())  # torch draws on one core, and lets go of the GIL
     try:
-        batches.sort(key=lambda batch: -batch[0].recipe.nbytes)
+        batches.sort(key=_bytes_in, reverse=True)
         return [repair for repairs in pool.map(_fill_batch, batches) for repair in repairs]
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _batches(jobs: list[_Job]) -> list[list[_Job]]:
+    """Jobs that depend on each other stay together, and small ones share the fixed cost of a replay."""
+    batches: list[list[_Job]] = []
+    room = 0
+    for positions in independent([job.recipe for job in jobs]):
+        group = [jobs[at] for at in positions]
+        if (size := _bytes_in(group)) >= room:
+            batches.append([])
+            room = SMALL_BYTES
+        batches[-1] += group
+        room -= size
+    return batches
+
+
+def _bytes_in(jobs: list[_Job]) -> int:
+    return sum(job.recipe.nbytes for job in jobs)
 
 
 def _is_worth_threads(jobs: list[_Job]) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from loadguard.core.notes import Note, note_on, writable_note
 from loadguard.core.recording.torch_calls import is_random
-from loadguard.core.tensors import CPU, META, plain_torch, storage_of
+from loadguard.core.tensors import CPU, storage_of
 
 new_id = itertools.count().__next__
 
@@ -33,6 +33,15 @@ class Recipe:
         self.stride = tensor.stride()
         self.offset = tensor.storage_offset()
         self.conjugate = tensor.is_conj()
+
+    @classmethod
+    def blank(cls, shape: torch.Size, dtype: torch.dtype, token: int) -> Recipe:
+        """Of a contiguous tensor that is all of its storage."""
+        recipe = cls.__new__(cls)
+        recipe.token, recipe.step, recipe.nbytes = token, None, shape.numel() * dtype.itemsize
+        recipe.dtype, recipe.shape, recipe.offset, recipe.conjugate = dtype, shape, 0, False
+        recipe.stride = tuple(shape[dim + 1 :].numel() for dim in range(len(shape)))
+        return recipe
 
     @property
     def is_drawn(self) -> bool:
@@ -124,9 +133,7 @@ def last_step(note: Note) -> Step | None:
 
 
 def _fill_step(token: Any, default_dtype: Any, func: Any, rest: Any, kwargs: Any, dtype: Any, shape: Any) -> Step:
-    with plain_torch():
-        tensor = torch.empty(shape, dtype=dtype, device=META)
-        target = Recipe(tensor, tensor.nbytes, token, None)
+    target = Recipe.blank(shape, dtype, token)
     args, kwargs = ((), {**kwargs, "tensor": target}) if rest is None else ((target, *rest), kwargs)
     step = Step(func, args, kwargs, [], [target])
     step.default_dtype = default_dtype
