@@ -84,6 +84,13 @@ def test_a_crash_is_a_finding(cli, again, change, fault, message):
     assert outcome.status == 0 and "its outputs are not checked" in outcome.out
 
 
+def test_nan_from_a_diffusers_model_is_a_finding(cli):
+    pytest.importorskip("diffusers")
+    (unet := tiny.unet()).register_to_config(norm_eps=-1e9)
+    unet.save_pretrained("unet")
+    assert "NaN" in by_name(cli("verify", "unet", "--json"))["forward"]["cause"]
+
+
 def test_a_crash_in_16_bits_alone_is_a_finding(again, change):
     verify = again(saved("Llama"), "--dtype", "bfloat16")
     change(modeling_llama.LlamaRMSNorm, lambda result: result.float())

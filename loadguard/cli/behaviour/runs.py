@@ -44,7 +44,7 @@ class Runner:
             self._try(Trial(GIVEN, self.loaded.model, self._call_with(given), [{}], True))
         for trial in (*trials.of_whole(self.loaded), *trials.forwards(self.loaded)):
             # The user's inputs may be there because ours do not suit.
-            trial = trial._replace(is_sure=trial.is_sure and given is None)
+            trial = trial._replace(is_sure=False, is_in_range=False) if given is not None else trial
             if (run := self._try(trial)) and trial.name.endswith(FORWARD):
                 self._try_in_16_bits(trial, run)
                 self._try_generating(trial, run)
@@ -88,14 +88,15 @@ class Runner:
         if not errors:
             self.notes.append(Finding("not run", trial.name, "no inputs can be made for it", _OWN_INPUTS))
             return
-        (error, is_nan), has_run = errors[0], trial.name in self.saved
+        error, is_nan = next((each for each in errors if each[1] and trial.is_in_range), errors[0])
+        has_run = trial.name in self.saved
         if is_native and ("not implemented for" in error or (is_nan and not has_run)):  # the CPU's lack, or overflow
             self.notes.append(Finding("not run", trial.name, error))
         elif has_run:
             self.findings.append(
                 Finding("crash", trial.name, f"ran for the fingerprint, and now fails with {error.rstrip('.')}")
             )
-        elif trial.is_sure:
+        elif trial.is_sure or (is_nan and trial.is_in_range):
             remedy = "" if trial.name == GIVEN else "If the model needs other inputs, give them with --inputs."
             self.findings.append(Finding("crash", trial.name, f"fails with {error.rstrip('.')}", remedy))
         else:

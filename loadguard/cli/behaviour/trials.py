@@ -23,6 +23,7 @@ class Trial(NamedTuple):
     call: Callable[..., Any]
     attempts: list[Inputs]  # the first that runs is kept
     is_sure: bool  # the inputs are of the right kind, so a crash is the model's
+    is_in_range: bool = False  # only their layout is a guess, so NaN is the model's
 
 
 def is_a(value: Any, name: str) -> bool:
@@ -64,7 +65,7 @@ def forwards(loaded: Loaded) -> Iterator[Trial]:
             attempts = inputs.for_diffusers(inner)
         else:
             attempts = inputs.for_module(inner)
-        yield Trial(f"{component}/{FORWARD}".lstrip("/"), model, model, attempts, is_sure)
+        yield Trial(f"{component}/{FORWARD}".lstrip("/"), model, model, attempts, is_sure, is_a(inner, "ModelMixin"))
 
 
 def is_sentence_encoder(model: Any) -> bool:
