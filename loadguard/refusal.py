@@ -47,10 +47,17 @@ def is_named(name: str, patterns: Iterable[str]) -> bool:
     return matches(name, (pattern for pattern in patterns if pattern != EVERYTHING))
 
 
-def refuse(findings: Iterable[Finding], also_allowed: Sequence[str] = (), like: BaseException | None = None) -> None:
+def refuse(
+    findings: Iterable[Finding],
+    also_allowed: Sequence[str] = (),
+    like: BaseException | None = None,
+    *,
+    fails_anyway: bool = False,
+) -> None:
     """Raise a LoadError for the findings that are not allowed. If this returns, go on as the library would.
 
-    With `like`, the library's own error, the LoadError is of that type too.
+    With `like`, the library's own error, the LoadError is of that type too. If the library `fails_anyway`, the error
+    does not suggest `allow`.
     """
     found, patterns = list(findings), (*allowed_patterns(), *also_allowed)
     if not (refused := [finding for finding in found if not is_named(finding.name, patterns)]):
@@ -58,7 +65,8 @@ def refuse(findings: Iterable[Finding], also_allowed: Sequence[str] = (), like: 
     if EVERYTHING in patterns:
         warnings.warn("\n".join(describe(refused)), RuntimeWarning, stacklevel=2)
         return
-    advice = f"To accept this, use `with loadguard.allow({', '.join(map(repr, covering(refused)))}):`."
+    call = f"loadguard.allow({', '.join(map(repr, covering(refused)))})"
+    advice = "" if fails_anyway else f"To accept this, use `with {call}:`."
     if like is None:
         raise LoadError(refused, advice)
     raise load_error_like(like, refused, advice) from like

@@ -168,7 +168,6 @@ def runs_eagerly(function: _Function) -> _Function:
         return function
 
     # Older torch skips one frame only, and compiles those that it calls.
-    @functools.wraps(function)
     def with_compiler_off(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
@@ -179,4 +178,4 @@ def runs_eagerly(function: _Function) -> _Function:
             frames.set_eval_frame(callback)
 
     frames.skip_code(with_compiler_off.__code__)
-    return cast(_Function, with_compiler_off)
+    return cast(_Function, functools.wraps(function)(with_compiler_off))

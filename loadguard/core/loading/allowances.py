@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from loadguard.core.model.slots import Slot
+from loadguard.core.model.slots import PARAMETER, Slot
 from loadguard.core.model.unfilled import findings_for
 from loadguard.refusal import EVERYTHING, allowed_patterns, is_named, refuse
 
@@ -32,4 +32,6 @@ def refuse_unfilled(unfilled: Iterable[Slot], where: str, like: BaseException | 
     findings = findings_for(due, where)
     if like is not None:
         findings = [finding._replace(remedy=f"{finding.remedy} ({like})") for finding in findings]
-    refuse(findings, [EVERYTHING] if is_warning else [], like)
+    # Only a weight is initialised once it is allowed.
+    fails_anyway = like is not None and any(slot.kind != PARAMETER and slot.tensor.is_meta for slot in due)
+    refuse(findings, [EVERYTHING] if is_warning else [], like, fails_anyway=fails_anyway)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from loadguard.core.model.slots import BUFFER, SAVED, Slot, all_modules, modules
 from loadguard.core.model.unfilled import lacks_value
 from loadguard.core.saving import offload_files
 from loadguard.core.tensors import plain_torch, storage_of
+from loadguard.refusal import refuse
 from loadguard.report import Finding
 
 Reader = Callable[[], Tensor]
@@ -91,6 +92,11 @@ class MissingValues:
                 if id(read) not in fetched:
                     fetched[id(read)] = read().detach().to("cpu", state[key].dtype)
                 state[key] = fetched[id(read)]
+
+
+def refuse_to_save(findings: Iterable[Finding]) -> None:
+    found = list(findings)
+    refuse(found, fails_anyway=any(finding.kind == "meta" for finding in found))
 
 
 def _is_being_filled(slot: Slot | None, value: Tensor) -> bool:

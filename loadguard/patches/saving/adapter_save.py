@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from loadguard.core.saving.values import MissingValues, has_partitions, may_lack_values
+from loadguard.core.saving.values import MissingValues, has_partitions, may_lack_values, refuse_to_save
 from loadguard.gates import is_on
 from loadguard.patches.arguments import Args, Function, Kwargs, named
 from loadguard.patches.saving.drawn_layers import DrawnLayers
@@ -67,6 +67,6 @@ def adapter_state(wrapped: Function, _: None, args: Args, kwargs: Kwargs) -> Any
         refuse(drawn.add_to(state, call["state_dict"], is_converted=save.is_converted))
     if may_lack_values(save.model, state):
         missing = MissingValues(save.model, state)
-        refuse(missing.findings)
+        refuse_to_save(missing.findings)
         missing.fetch_into(state)
     return state

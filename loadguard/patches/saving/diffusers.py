@@ -7,11 +7,10 @@ from typing import Any
 from torch import nn
 
 from loadguard.core.saving import sharing
-from loadguard.core.saving.values import MissingValues, may_lack_values
+from loadguard.core.saving.values import MissingValues, may_lack_values, refuse_to_save
 from loadguard.gates import is_on
 from loadguard.patches.arguments import Args, Function, Kwargs, named
 from loadguard.patches.saving import atomic_save, call, saved_values
-from loadguard.refusal import refuse
 
 
 def save_model(wrapped: Function, model: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -35,7 +34,7 @@ def _save(wrapped: Function, model: Any, arguments: Kwargs, *, copies_shared: bo
     if checks:
         missing = MissingValues(model, state)
         if arguments.get("is_main_process", True):
-            refuse(missing.findings)
+            refuse_to_save(missing.findings)
         else:
             is_kept = not missing.findings
         missing.fetch_into(state)
@@ -52,7 +51,7 @@ def save_pipeline(wrapped: Function, pipeline: Any, args: Args, kwargs: Kwargs) 
     parts = {name: part for name, part in vars(pipeline).items() if name in pipeline.config and part is not None}
     if is_on("saved-values"):
         models = {name: part for name, part in parts.items() if _is_saved_whole(part)}
-        refuse(f._replace(where=name) for name, model in models.items() for f in saved_values.findings_of(model))
+        refuse_to_save(f._replace(where=name) for name, part in models.items() for f in saved_values.findings_of(part))
     return atomic_save.save(call.by_name(wrapped, args), pipeline, arguments, subfolders=parts)
 
 

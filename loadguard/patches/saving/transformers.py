@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from loadguard.core.saving.values import MissingValues, may_lack_values
+from loadguard.core.saving.values import MissingValues, may_lack_values, refuse_to_save
 from loadguard.gates import is_on
 from loadguard.patches.arguments import Args, Function, Kwargs, named
 from loadguard.patches.saving import adapter_save, atomic_save, call, saved_values
 from loadguard.patches.transformers.library import modeling_utils
-from loadguard.refusal import refuse
 
 _saving: ContextVar[Any] = ContextVar("loadguard.saving", default=None)
 
@@ -50,7 +49,7 @@ def _with_values(model: Any, arguments: Kwargs) -> Iterator[bool]:
     state = model.state_dict() if given is None else given
     missing = MissingValues(model, state, saved_values.ignored_on_save(model))
     if is_main := arguments.get("is_main_process", True):
-        refuse(missing.findings)
+        refuse_to_save(missing.findings)
     if missing.offloaded and not _fetches_by_shard(model, given):
         state = dict(state)
         missing.fetch_into(state)

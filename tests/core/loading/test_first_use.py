@@ -10,7 +10,7 @@ from loadguard import LoadError
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-from loadguard.reproductions.tiny import on_meta, trained  # noqa: E402
+from loadguard.reproductions.tiny import Net, on_meta, trained  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("guarded")
 
@@ -72,6 +72,15 @@ def test_a_read_is_refused_by_name_every_time(way, use, name):
         with pytest.raises(LoadError, match=name):
             model(X)
     assert {type(weight) for weight in model.parameters()} == {nn.Parameter}
+
+
+def test_allow_is_not_suggested_where_torch_would_fail_all_the_same():
+    model = on_meta()
+    model.steps.mul_(2)
+    model.load_state_dict(Net().state_dict(), assign=True)
+    with pytest.raises(LoadError, match="steps") as error:
+        model(torch.tensor([1]))
+    assert "loadguard.allow" not in str(error.value)
 
 
 @EACH_WAY

@@ -38,9 +38,10 @@ def test_a_tensor_without_a_value_is_refused_before_any_file_operation(build, em
     model, operations = build(), []
     empty(last_layer(getattr(model, "unet", model)))
     refused = pytest.raises(loadguard.LoadError, match=rf"weight.*{cause}")
-    with before_each_file_operation(tmp_path, operations.append), refused:
+    with before_each_file_operation(tmp_path, operations.append), refused as error:
         model.save_pretrained(tmp_path / "model")
     assert not operations
+    assert ("loadguard.allow" in str(error.value)) == (cause != "meta")  # the library cannot write a meta tensor
 
 
 def test_what_counts_is_the_state_dict_that_is_saved(tmp_path):
