@@ -86,17 +86,16 @@ def meta_load(folder, rounds):
 def from_pretrained(folder, rounds):
     import transformers
 
+    from benchmarks.speed.jobs import llama_config
     from loadguard.reproductions import tiny
 
     transformers.utils.logging.disable_progress_bar()
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
-    llama = transformers.LlamaConfig(num_hidden_layers=30, tie_word_embeddings=True, **sizes)
     builds = {
         "tiny CLIP": tiny.clip,
         "tiny GPT-2, tied": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=2, n_embd=24)),
         "CLIP ViT-B/32": lambda: transformers.CLIPModel(transformers.CLIPConfig()),
         "BERT base": lambda: transformers.BertModel(transformers.BertConfig()),
-        "Llama, 30 layers, tied": lambda: transformers.LlamaForCausalLM(llama),
+        "Llama, 30 layers, tied": lambda: transformers.LlamaForCausalLM(llama_config()),
         "tiny UNet": lambda: tiny.stable_diffusion().unet,
         "tiny CLIP, subclass": tiny.clip,
         "tiny UNet, subclass": lambda: tiny.stable_diffusion().unet,
@@ -110,12 +109,37 @@ def from_pretrained(folder, rounds):
         compare(title, job, {"stock from_pretrained": job}, rounds)
 
 
+def fresh_memory():
+    """Whether glibc happens to keep freed weights for the next build would otherwise decide the result."""
+    return mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="131072")
+
+
+def experts(folder, rounds):
+    from safetensors.torch import save_file
+
+    from benchmarks.speed.jobs import mixture
+
+    save_file(mixture().state_dict(), file := str(folder / "experts.safetensors"))
+    others = {"init_empty_weights + assign": ("mixture_load", ["empty weights", file])}
+    compare("24,000 tensors", ("mixture_load", ["meta", file]), others, rounds)
+
+
+def meta_build(folder, rounds):
+    job = "largest_build", []
+    compare("DeepSeek-V3, 671B", job, {"stock": job}, rounds)
+
+
+def materialize(folder, rounds):
+    with fresh_memory():
+        for name in ("Llama, 125M", "BERT base", "24 encoder layers, 512 wide", "tiny GPT-2"):
+            compare(name, ("initialise", [name, True]), {"an eager build": ("initialise", [name, False])}, rounds)
+
+
 def eager(folder, rounds):
     jobs = {"forward": ("forward", []), **{f"construction, width {n}": ("construction", [n]) for n in (64, 512)}}
     steps = ["setting a tensor attribute", "ops under a CPU context", ".to()", "deepcopy", "load_state_dict"]
     jobs |= {step: ("without_meta", [step]) for step in (*steps, "load_state_dict, large list")}
-    # Whether glibc happens to keep freed weights for the next build would otherwise decide the result.
-    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="131072"):
+    with fresh_memory():
         for title, job in jobs.items():
             compare(title, job, {"stock": job}, rounds)
 
@@ -154,6 +178,9 @@ def check_onnx(folder, rounds):
 GROUPS = {
     "startup": (startup, []),
     "meta-load": (meta_load, ["open_clip", "accelerate"]),
+    "experts": (experts, ["accelerate"]),
+    "meta-build": (meta_build, ["transformers"]),
+    "materialize": (materialize, ["transformers"]),
     "from-pretrained": (from_pretrained, ["transformers", "diffusers"]),
     "eager": (eager, ["torch"]),
     "scaling": (scaling, ["torch"]),

@@ -1,6 +1,7 @@
 """What is timed. A job does its imports and set-up, and returns the function to time."""
 
 import copy
+import functools
 import gc
 import importlib.util
 import json
@@ -116,6 +117,56 @@ def experts(tensors, collects):
     return load
 
 
+def built(build, context=lambda: torch.device("meta")):
+    with context():
+        return build()
+
+
+def mixture():
+    def expert():
+        return nn.ModuleDict({name: nn.Linear(16, 16, bias=False) for name in ("gate", "up", "down")})
+
+    return nn.ModuleList(nn.ModuleList(expert() for _ in range(160)) for _ in range(50))
+
+
+def mixture_load(recipe, file):
+    import accelerate
+    from safetensors.torch import load_file
+
+    def load():
+        model = built(mixture) if recipe == "meta" else built(mixture, accelerate.init_empty_weights)
+        model.load_state_dict(load_file(file), assign=True)
+        return model
+
+    return load
+
+
+def largest_build():
+    from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
+
+    config = DeepseekV3Config()
+    return lambda: built(lambda: DeepseekV3ForCausalLM(config))
+
+
+def llama_config():
+    from transformers import LlamaConfig
+
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    return LlamaConfig(num_hidden_layers=30, tie_word_embeddings=True, **sizes)
+
+
+def initialise(name, is_materialized):
+    from transformers import BertConfig, BertModel, GPT2Config, GPT2Model, LlamaForCausalLM
+
+    build = {
+        "Llama, 125M": functools.partial(LlamaForCausalLM, llama_config()),
+        "BERT base": functools.partial(BertModel, BertConfig()),
+        "24 encoder layers, 512 wide": lambda: nn.Sequential(*(nn.TransformerEncoderLayer(512, 8) for _ in range(24))),
+        "tiny GPT-2": functools.partial(GPT2Model, GPT2Config(n_layer=2, n_embd=24, vocab_size=99)),
+    }[name]
+    return (lambda: loadguard.materialize(built(build), "cpu", seed=0)) if is_materialized else build
+
+
 def megabytes(field):
     # getrusage would report the parent's peak if that was higher.
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
@@ -137,7 +188,8 @@ def main():
         seconds = time.perf_counter() - start
         if not peak:  # mapped weights count once they have been read
             parts = getattr(result, "components", {"": result}).values()
-            [weight.sum() for part in parts if isinstance(part, nn.Module) for weight in part.parameters()]
+            weights = (weight for part in parts if isinstance(part, nn.Module) for weight in part.parameters())
+            [weight.sum() for weight in weights if not weight.is_meta]
             peak = megabytes("VmHWM")
         result = parts = None
         gc.collect()
