@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Mapping
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -74,13 +75,15 @@ def _lacks_only_new_layers(repair: Repair) -> bool:
 
 
 def _has_meta(modules: list[nn.Module]) -> bool:
+    """Every load of every program comes by here."""
+    tensors: list[Any] = []
+    for module in modules:
+        if parameters := module._parameters:
+            tensors += parameters.values()
+        if buffers := module._buffers:
+            tensors += buffers.values()
     with unobserved():
-        for module in modules:
-            for table in module._parameters, module._buffers:
-                for tensor in table.values() if table else ():
-                    if getattr(tensor, "is_meta", False):
-                        return True
-    return False
+        return any(map(getattr, tensors, repeat("is_meta"), repeat(False)))
 
 
 def _copy_of(state: Mapping[str, Any]) -> OrderedDict[str, Any]:
