@@ -82,7 +82,7 @@ class Ties:
         for group in self.groups:
             members = [now[name] for name in group if name in now]
             filled = {
-                m.name: m for m in members if _was_replaced(m.tensor, *group[m.name]) and not lacks_value(m.tensor)
+                m.name: m for m in members if was_replaced(m.tensor, *group[m.name]) and not lacks_value(m.tensor)
             }
             source = next(iter(filled.values() or members), None)
             for member in members:
@@ -145,7 +145,7 @@ def _successor_of(old: Tensor, besides: Tensor | None = None) -> Tensor | None:
     return next((new for new in now if new is not None and new is not besides and not new.is_meta), None)
 
 
-def _was_replaced(tensor: Tensor, old: Tensor, old_storage: Any) -> bool:
+def was_replaced(tensor: Tensor, old: Tensor, old_storage: Any) -> bool:
     return tensor is not old if old_storage is None else storage_of(tensor) is not old_storage
 
 

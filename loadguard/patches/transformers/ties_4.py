@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from loadguard.catalogue.behaviours import TIES_THE_ROOT_ONLY
 from loadguard.core.loading import loader_call
 from loadguard.core.model.slots import Slot
-from loadguard.core.model.ties import Group, retied
+from loadguard.core.model.ties import Group, retied, was_replaced
 from loadguard.core.tensors import plain_torch
 from loadguard.gates import holds, is_on
 from loadguard.patches.transformers import library
@@ -22,7 +22,7 @@ def settle_ties(repair: PretrainedRepair, loaded: set[str]) -> None:
             repair.ties.retie()  # which joins those that came with equal values
         for group in [] if repair.call.options.get("tie_word_embeddings") else repair.ties.groups:
             places = _places([members[name] for name in group if name in members])
-            if len(places) > 1 and not _were_joined(repair, places):
+            if len(places) > 1 and not _were_joined(repair, group, places):
                 _keep_apart_if_they_differ(repair, group, places)
         repair.ties.retie()
     if vars(repair.model.config).get("scale_decoder_outputs") is False and is_on("config-settings"):
@@ -45,9 +45,11 @@ def _places(members: list[Slot]) -> list[Slot]:
     return list({(id(m.module), m.key): m for m in members if type(m.tensor) in (Tensor, nn.Parameter)}.values())
 
 
-def _were_joined(repair: PretrainedRepair, places: list[Slot]) -> bool:
+def _were_joined(repair: PretrainedRepair, group: Group, places: list[Slot]) -> bool:
     """Whether each had its own value in memory, and these were found equal."""
-    were_separate = len({id(slot.tensor) for slot in places if not slot.tensor.is_meta}) == len(places)
+    # One shard may be assigned and the next copied, and `retie` does not compare a tensor that was only copied into.
+    own = [slot for slot in places if not slot.tensor.is_meta and was_replaced(slot.tensor, *group[slot.name])]
+    were_separate = len({id(slot.tensor) for slot in own}) == len(places)
     return were_separate and not repair.awaits_broadcast and len({id(slot.current()) for slot in places}) == 1
 
 
