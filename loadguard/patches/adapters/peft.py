@@ -17,6 +17,7 @@ from loadguard.patches.adapters import merged_folder, saved_keys, transaction
 from loadguard.patches.adapters.fit import AdapterFit
 from loadguard.patches.arguments import Args, Function, Kwargs, named
 from loadguard.patches.torch import file_load
+from loadguard.patches.transformers.library import files_of, read_file
 from loadguard.refusal import refuse
 from loadguard.report import Finding
 
@@ -115,10 +116,29 @@ def _refuse_changes_to_the_base(fit: AdapterFit, state: Mapping[str, Any], other
     refuse(Finding("mismatch", key, cause, "Load it into a copy of the base model.", where) for key in changed)
 
 
-def check_outcome(model: nn.Module, outcome: Any) -> None:
-    """transformers 5 has read an adapter with its own loader."""
-    running = transaction.current()
+def check_outcome(call: Kwargs, outcome: Any) -> None:
+    """transformers 5 has read an adapter with its own loader, which was given `call`."""
+    model, running = call["model"], transaction.current()
     if running is None or running.is_lenient or running.adapter_name not in vars(model).get("peft_config", ()):
         return
     fit = AdapterFit(model, running.adapter_name)
-    judge(fit, fit.own.keys() - set(outcome.missing_keys), sorted(outcome.unexpected_keys), running)
+    filled = fit.own.keys() - set(outcome.missing_keys)
+    if filled or not (fit.own and outcome.unexpected_keys):
+        return judge(fit, filled, sorted(outcome.unexpected_keys), running)
+    result = _load_with_peft(call, running.adapter_name)
+    _replace(outcome.missing_keys, result.missing_keys)
+    _replace(outcome.unexpected_keys, result.unexpected_keys)
+
+
+def _load_with_peft(call: Kwargs, name: str) -> Any:
+    """As transformers 4 does. Early releases of 5 know peft's prefix only in front of `model.`."""
+    from peft import set_peft_model_state_dict
+
+    states = [call["state_dict"]] if call["state_dict"] else [read_file(file, call) for file in files_of(call)]
+    state = {key.removeprefix(saved_keys.PREFIX): value for each in states for key, value in each.items()}
+    return set_peft_model_state_dict(call["model"], state, name)
+
+
+def _replace(reported: Any, keys: list[str]) -> None:
+    reported.clear()
+    (reported.update if isinstance(reported, set) else reported.extend)(keys)

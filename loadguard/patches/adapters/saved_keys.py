@@ -11,7 +11,7 @@ from loadguard.core.loading import loader_call
 from loadguard.core.model.slots import slots
 from loadguard.patches.transformers.library import levels
 
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 
 
 def fitted(model: nn.Module, adapter_name: str, state: Any) -> Any:
@@ -19,7 +19,7 @@ def fitted(model: nn.Module, adapter_name: str, state: Any) -> Any:
     unsaved = {adapter_name, "modules_to_save"}
     paths = (saved_key(slot.name).split(".") for slot in slots(model, attributes=False))
     names = {".".join(segment for segment in path if segment not in unsaved) for path in paths}
-    prefix = "" if any(name.startswith(_PREFIX) for name in names) else _PREFIX
+    prefix = "" if any(name.startswith(PREFIX) for name in names) else PREFIX
     keys = {key.removeprefix(prefix): key for key in state}
     if keys.keys() <= names:
         return state

@@ -41,7 +41,7 @@ def load_model(wrapped: Function, _: Any, args: Args, kwargs: Kwargs) -> Any:
     if call is None or call.repairs:  # an adapter comes this way too
         result = wrapped(*args, **kwargs)
         if holds(IS_VERSION_5):
-            check_adapter(named(wrapped, args, kwargs)["model"], _outcome_of(result))
+            check_adapter(named(wrapped, args, kwargs), _outcome_of(result))
         return result
     call.dtype_lock.release()
     arguments = named(wrapped, args, kwargs)

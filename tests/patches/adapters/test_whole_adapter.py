@@ -51,8 +51,7 @@ def through_transformers(base, folder):
     return base
 
 
-# transformers 5.0 loads no key of an adapter that peft has saved, so each is refused.
-LOADERS = [through_peft] if within(transformers.__version__, "==5.0.*") else [through_peft, through_transformers]
+LOADERS = [through_peft, through_transformers]
 
 
 def changed(state, data):
@@ -87,6 +86,14 @@ def test_an_adapter_for_clip_is_exact_or_refused(tmp_path_factory, data, load):
         assert kind != "keep" and traces(base) == before
     else:
         assert torch.equal(output(model), output(adapted))
+
+
+@pytest.mark.parametrize("load", LOADERS)
+@pytest.mark.parametrize("prefix", ["", "base_model.model."])
+def test_an_adapter_of_which_the_library_would_place_no_key_is_loaded(load, prefix, tmp_path):
+    adapted = adapter_of(base := tiny.clip_text(), tmp_path, **BOTH)
+    tiny.write({prefix + key: value for key, value in peft.get_peft_model_state_dict(adapted).items()}, tmp_path / FILE)
+    assert torch.equal(output(load(base, tmp_path)), output(adapted))
 
 
 @pytest.fixture(scope="module")

@@ -85,7 +85,6 @@ def test_layers_that_the_load_drew_are_saved_and_load_without_loadguard(options,
         torch.testing.assert_close(reloaded(), model(input_ids=IDS).logits)
 
 
-@pytest.mark.skipif(transformers.__version__.startswith("5.0."), reason="its load_adapter loads no adapter into BERT")
 def test_an_adapter_that_transformers_holds_is_saved_with_the_drawn_layers(load_base, tmp_path):
     model, again = load_base(), load_base()
     model.add_adapter(peft.LoraConfig(r=2, target_modules=["query"], init_lora_weights=False))
