@@ -45,15 +45,17 @@ class AdapterFit:
 
     def _under_another_prefix(self, strays: set[str], vacant: set[str]) -> dict[str, str]:
         """An adapter that was wrapped once more or once less, so that all of one prefix is within the other."""
-        keys = [key for key in strays if self.split(key)]
+        # Later peft puts the adapter's name only into the keys that it knows.
+        keys = {self._as_saved(key): key for key in (*filter(self.split, strays), *self.unused(strays))}
+        names = {self._as_saved(name): name for name in vacant}
         for old in ("", *common_prefixes(keys)):
-            for new in ("", *common_prefixes(vacant)):
+            for new in ("", *common_prefixes(names)):
                 short, long = sorted((old.split("."), new.split(".")), key=len)
                 remaining = iter(long)
                 if all(segment in remaining for segment in short):
-                    found = {key: new + key[len(old) :] for key in keys}
-                    if set(found.values()) == vacant:
-                        return found
+                    found = {key: new + saved[len(old) :] for saved, key in keys.items()}
+                    if set(found.values()) == names.keys() and len(names) == len(vacant):
+                        return {key: names[saved] for key, saved in found.items()}
         return {}
 
     def _without_own_name(self, strays: set[str], vacant: set[str]) -> dict[str, str]:
