@@ -49,6 +49,11 @@ def branches_on_meta(code: CodeType) -> bool:
     return "is_meta" in code.co_names or ("meta" in code.co_consts and "type" in code.co_names)
 
 
+def only_ties(code: CodeType) -> bool:
+    """Whether this is a method such as `_tie_weights`, and names no call that writes in place."""
+    return "tie" in code.co_name.split("_") and not any(name.endswith("_") for name in code.co_names)
+
+
 def is_blank(step: Step | None) -> bool:
     """Whether a tensor is as `empty` or `zeros` made it."""
     return step is None or (step.func is not None and step.func.__name__ == "fill_" and step.args[1:] == (0,))

@@ -227,6 +227,8 @@ def _note_branch(tensor: Tensor, caller: FrameType) -> None:
     note = note_of(tensor)
     if note.token is None or str(caller.f_globals.get("__name__")).startswith(("torch.", "loadguard.")):
         return
+    if len(note.places) > 1 and meta_aware.only_ties(caller.f_code):
+        return  # it asks which side of a tie to keep, and both are this tensor already
     is_blank = meta_aware.is_blank(last_step(note))
     if (is_blank or isinstance(tensor, nn.Parameter)) and constructors_running():
         note.doubt = meta_aware.SKIPPED_BRANCH if is_blank else meta_aware.OTHER_BRANCH
@@ -249,7 +251,10 @@ def _set_data(run: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
             data = stand_in(data.detach().clone())
     elif isinstance(data, Tensor) and data.is_meta and not tensor.is_meta and recorded(data) is not None:
         data = answer(Tensor.to, (data, tensor.device), {})
+    places = {key: place for key, place in dict(note_of(tensor).places).items() if place.tensor_id == id(tensor)}
     run(func, (), (tensor, data), kwargs)
+    if places and tensor.is_meta:  # they would go with the old storage
+        writable_note(storage_of(tensor)).places = {**dict(note_of(tensor).places), **places}
     if (note := note_of(tensor)).token is not None:
         note.version = max(note.version, version_of(tensor))  # the tensor keeps its own count of writes
 

@@ -74,6 +74,16 @@ def test_a_read_is_refused_by_name_every_time(way, use, name):
     assert {type(weight) for weight in model.parameters()} == {nn.Parameter}
 
 
+def test_a_weight_whose_data_the_constructor_replaces_is_refused():
+    def build():
+        layer = nn.Linear(4, 4, bias=False)
+        layer.weight.data = torch.ones(4, 4)
+        return layer
+
+    with pytest.raises(LoadError, match="weight"):
+        on_meta(build)(torch.ones(4))
+
+
 def test_allow_is_not_suggested_where_torch_would_fail_all_the_same():
     model = on_meta()
     model.steps.mul_(2)

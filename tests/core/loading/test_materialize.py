@@ -252,13 +252,20 @@ def clip():
     return pytest.importorskip("transformers").CLIPModel(tiny.clip_config())
 
 
+def roberta():
+    """Before version 5 its head asks whether it is on meta, to choose which side of a tie to keep."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 48, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 99}
+    return transformers.RobertaForMaskedLM(transformers.RobertaConfig(**sizes))
+
+
 def unet():
     sizes = {"block_out_channels": (8, 8), "norm_num_groups": 2, "layers_per_block": 1, "attention_head_dim": 4}
     blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
     return pytest.importorskip("diffusers").UNet2DModel(**sizes, **blocks)
 
 
-@pytest.mark.parametrize("build", [gpt2, clip, unet])
+@pytest.mark.parametrize("build", [gpt2, clip, roberta, unet])
 def test_a_librarys_model_is_as_its_eager_builds(build, stock):
     from benchmarks.sweep.initialised import differences
 
