@@ -51,7 +51,8 @@ def compare(title, ours, others, rounds):
     `ours` is a guarded job, and `others` maps a label to an unguarded one.
     """
     jobs = {"guarded": (*ours, True), **{label: (*job, False) for label, job in others.items()}}
-    first, later = zip(*(measure(jobs) for _ in range(rounds)), strict=True)
+    orders = (jobs, dict(reversed(jobs.items())))  # or one job would always be the first to read the files
+    first, later = zip(*(measure(orders[turn % 2]) for turn in range(rounds)), strict=True)
     later = [turn for turns in later for turn in turns]
     seconds = {label: statistics.median(turn[label]["time"] for turn in later) for label in jobs}
     columns = {"first": (first, "time"), "later": (later, "time"), "peak": (first, "peak"), "added": (first, "added")}
@@ -193,7 +194,7 @@ GROUPS = {
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)}; all by default")
-    parser.add_argument("--rounds", type=int, default=3, help="processes per job; the median counts")
+    parser.add_argument("--rounds", type=int, default=4, help="processes per job; the median counts")
     options = parser.parse_args()
     if unknown := set(options.groups) - set(GROUPS):
         parser.error(f"no such group: {', '.join(sorted(unknown))}")
