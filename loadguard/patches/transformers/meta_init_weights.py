@@ -49,7 +49,7 @@ def recorded(model: Any) -> Iterator[None]:
     ):
         flagged: list[nn.Module] = []
         try:
-            _initialize(model, [getattr(model, name)() for name in options if hasattr(model, name)], flagged)
+            _initialize(model, model, [getattr(model, name)() for name in options if hasattr(model, name)], flagged)
         finally:
             for module in flagged:
                 vars(module).pop(_FLAG, None)
@@ -102,24 +102,20 @@ def _lacks_ties(model: Any) -> bool:
     return any(parameter_at(model, target) is not parameter_at(model, source) for target, source in declared.items())
 
 
-def _initialize(model: Any, options: list[bool], flagged: list[nn.Module]) -> None:
+def _initialize(owner: Any, module: nn.Module, options: list[bool], flagged: list[nn.Module]) -> None:
     """Children first, and each by the nearest model around it, as transformers does."""
-    base = library.modeling_utils().PreTrainedModel
-
-    def visit(owner: Any, module: nn.Module) -> None:
-        own = module.__dict__
-        for child in own["_modules"].values():
-            if child is not None:
-                visit(child if isinstance(child, base) else owner, child)
-        if own.get(_FLAG):
-            return
-        flagged.append(module)
-        if module not in _done:
-            _done.add(module)
-            _initialize_one(owner, module, options)
-        own[_FLAG] = True  # a module around it may ask
-
-    visit(model, model)
+    if hasattr(type(module), "_initialize_weights") and isinstance(module, library.modeling_utils().PreTrainedModel):
+        owner = module
+    for child in module._modules.values():
+        if child is not None:
+            _initialize(owner, child, options, flagged)
+    if vars(module).get(_FLAG):
+        return
+    flagged.append(module)
+    if module not in _done:
+        _done.add(module)
+        _initialize_one(owner, module, options)
+    vars(module)[_FLAG] = True  # a module around it may ask
 
 
 def _initialize_one(owner: Any, module: nn.Module, options: list[bool]) -> None:

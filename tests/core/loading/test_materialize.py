@@ -1,7 +1,9 @@
 """A model that was built on meta gets its constructor's initialisation."""
 
 import copy
+import gc
 import logging
+import weakref
 
 import pytest
 
@@ -272,6 +274,16 @@ def test_a_librarys_model_is_as_its_eager_builds(build, stock):
     with stock():
         eager = build(), build()
     assert not differences(fresh(build), *eager)
+
+
+def test_a_librarys_model_is_freed_with_its_last_reference():
+    fresh(clip)  # its imports leave cycles of their own
+    gc.disable()
+    try:
+        layer = weakref.ref(fresh(clip).text_projection)
+        assert layer() is None
+    finally:
+        gc.enable()
 
 
 def test_a_model_that_from_pretrained_left_on_meta_is_refused(tmp_path):
