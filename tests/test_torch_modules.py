@@ -4,6 +4,7 @@ import copy
 import warnings
 
 import pytest
+from hypothesis import settings
 
 import loadguard
 
@@ -12,9 +13,12 @@ pytest.importorskip("expecttest")
 
 from loadguard.reproductions.tiny import require_same  # noqa: E402
 
-with pytest.MonkeyPatch.context() as patch:  # torch's test helpers would freeze its flags for the other tests
+# torch's test helpers would freeze its flags for the other tests, and give them another Hypothesis profile.
+PROFILE = settings.get_current_profile_name()
+with pytest.MonkeyPatch.context() as patch:
     patch.setattr(torch.backends, "disable_global_flags", lambda: None)
     from torch.testing._internal.common_modules import module_db
+settings.load_profile(PROFILE)
 
 SAMPLES = 3
 RECIPES = {

@@ -101,7 +101,7 @@ def test_offloaded_weights_are_saved_with_their_values(build, place, tmp_path):
 @pytest.mark.parametrize("is_given", [False, True], ids=["own state dict", "given state dict"])
 @pytest.mark.parametrize("head", ["cpu", "disk"])
 def test_a_model_with_a_device_map_is_saved_whole(head, is_given, tmp_path):
-    pytest.importorskip("accelerate")
+    pytest.importorskip("accelerate", minversion="1.16" if head == "disk" else None)  # older ones may refuse the map
     if head == "disk" and not any(within(transformers.__version__, versions) for versions in ("==4.57.*", ">=5.27")):
         pytest.skip("not known to load a model that is all on disk")
     eager = llama()
