@@ -17,30 +17,40 @@ from torch import nn
 import loadguard
 
 
+def built(build, context=lambda: torch.device("meta")):
+    with context():
+        return build()
+
+
+def assigning(recipe, build, file):
+    """Build with no weights, by the recipe "meta" or "empty weights", and assign those of the file."""
+    import accelerate
+    from safetensors.torch import load_file
+
+    def load():
+        model = built(build) if recipe == "meta" else built(build, accelerate.init_empty_weights)
+        model.load_state_dict(load_file(file), assign=True)
+        return model
+
+    return load
+
+
 def open_clip_recipe(recipe, name, file):
     import accelerate
     import open_clip
-    from safetensors.torch import load_file
 
     def build():
         return open_clip.CLIP(**config)
 
     config = open_clip.get_model_config(name)
 
-    def assign(context):
-        with context:
-            model = build()
-        model.load_state_dict(load_file(file), assign=True)
-        return model
-
     def dispatch():
-        with accelerate.init_empty_weights():
-            model = build()
+        model = built(build, accelerate.init_empty_weights)
         return accelerate.load_checkpoint_and_dispatch(model, file, device_map={"": "cpu"})
 
     return {
-        "meta": lambda: assign(torch.device("meta")),
-        "empty weights": lambda: assign(accelerate.init_empty_weights()),
+        "meta": assigning("meta", build, file),
+        "empty weights": assigning("empty weights", build, file),
         "dispatch": dispatch,
         "own": lambda: open_clip.create_model(name, pretrained=file),
     }[recipe]
@@ -117,11 +127,6 @@ def experts(tensors, collects):
     return load
 
 
-def built(build, context=lambda: torch.device("meta")):
-    with context():
-        return build()
-
-
 def mixture():
     def expert():
         return nn.ModuleDict({name: nn.Linear(16, 16, bias=False) for name in ("gate", "up", "down")})
@@ -130,15 +135,7 @@ def mixture():
 
 
 def mixture_load(recipe, file):
-    import accelerate
-    from safetensors.torch import load_file
-
-    def load():
-        model = built(mixture) if recipe == "meta" else built(mixture, accelerate.init_empty_weights)
-        model.load_state_dict(load_file(file), assign=True)
-        return model
-
-    return load
+    return assigning(recipe, mixture, file)
 
 
 def largest_build():
