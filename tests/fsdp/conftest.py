@@ -5,7 +5,6 @@ what happened to it there. loadguard is installed for every test.
 """
 
 import functools
-import gc
 import json
 import os
 import subprocess
@@ -17,22 +16,26 @@ from pathlib import Path
 import pytest
 
 RANKS = 2
+CRASH = "Fatal Python error"
 FOLDER = os.environ.get("LOADGUARD_TEST_RANKS_FOLDER")  # set inside the launch only
 # Taken now, since the fixtures of the test that starts the launch may change it.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _process_group():
+@pytest.fixture(autouse=True)
+def _process_group(folder):
+    """Each test has its own, so that a rank which fails early never answers the other with a later test's calls."""
     if FOLDER is None:
         yield
         return
     import torch.distributed as dist
 
-    dist.init_process_group("gloo", timeout=timedelta(seconds=60))  # turns a hang into a failure
-    gc.freeze()  # each install() looks through the live objects, and most of them are the libraries'
+    store = dist.FileStore(f"{folder}.store", RANKS)
+    timeout = timedelta(seconds=60)  # turns a hang into a failure
+    dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=RANKS, timeout=timeout)
     yield
-    dist.barrier()
+    store.set(os.environ["RANK"], "done")
+    store.wait(list(map(str, range(RANKS))), 2 * timeout)
     dist.destroy_process_group()
 
 
@@ -67,17 +70,20 @@ def pytest_pyfunc_call(pyfuncitem):
     ]
     if failures:
         pytest.fail("\n\n".join(failures), pytrace=False)
-    if "Fatal Python error" in launch.stdout:
-        pytest.fail(
-            f"a rank crashed:\n{launch.stdout[launch.stdout.index('Fatal Python error') :][:4000]}", pytrace=False
-        )
     for rank, lines in enumerate(reports):
         outcome, detail = next((line[1:] for line in lines if line[0] == pyfuncitem.nodeid), (None, None))
-        if outcome is None:
-            pytest.fail(f"rank {rank} never finished this test:\n{launch.stdout[-4000:]}", pytrace=False)
+        if outcome is None or (pyfuncitem.nodeid == launch.args[-1] and CRASH in launch.stdout):
+            last = lines[-1][0] if lines else "its start"
+            pytest.fail(f"rank {rank} stopped after {last}:\n{_cause_in(launch.stdout)}", pytrace=False)
         if outcome == "skipped":
             pytest.skip(detail)
     return True
+
+
+def _cause_in(output):
+    """C++ says why it aborts just before Python's dump of the stack."""
+    before, crash, after = output.partition(CRASH)
+    return f"{before[-1000:]}{crash}{after[:1000]}" if crash else output[-4000:]
 
 
 @functools.cache
@@ -85,6 +91,7 @@ def _launch(session):
     tests = [item.nodeid for item in session.items if item.path.parent == Path(__file__).parent]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={RANKS}"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    options = ["-q", "--tb=short", "--capture=sys", "-p", "no:cacheprovider"]  # what C++ prints is not captured
     with tempfile.TemporaryDirectory() as folder:
         environment = {
             **ENVIRONMENT,
@@ -94,7 +101,7 @@ def _launch(session):
             "OMP_NUM_THREADS": "1",
         }
         launch = subprocess.run(
-            [*torchrun, *loopback, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests],
+            [*torchrun, *loopback, "-m", "pytest", *options, *tests],
             cwd=session.config.rootpath,
             env=environment,
             stdout=subprocess.PIPE,
