@@ -28,14 +28,22 @@ def run_once(process):
     return answer(process)
 
 
+def start(job):
+    command = [sys.executable, "-m", "benchmarks.speed.jobs", json.dumps(job)]
+    return subprocess.Popen(command, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+def warm_up(job):
+    """The first process to map a new file can take 80 ms longer, whichever job it runs."""
+    with start(job) as process:
+        answer(process)
+        run_once(process)
+
+
 def measure(jobs):
     """One fresh process per job. They take turns, load by load, so that the machine's moods hit all of them alike."""
     with contextlib.ExitStack() as stack:
-        processes = {}
-        for label, job in jobs.items():
-            command = [sys.executable, "-m", "benchmarks.speed.jobs", json.dumps(job)]
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            processes[label] = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+        processes = {label: stack.enter_context(start(job)) for label, job in jobs.items()}
         for process in processes.values():
             answer(process)  # ready
         first = {label: run_once(process) for label, process in processes.items()}
@@ -51,7 +59,8 @@ def compare(title, ours, others, rounds):
     `ours` is a guarded job, and `others` maps a label to an unguarded one.
     """
     jobs = {"guarded": (*ours, True), **{label: (*job, False) for label, job in others.items()}}
-    orders = (jobs, dict(reversed(jobs.items())))  # or one job would always be the first to read the files
+    orders = (jobs, dict(reversed(jobs.items())))  # or one job would always go first
+    warm_up(jobs[next(iter(others))])
     first, later = zip(*(measure(orders[turn % 2]) for turn in range(rounds)), strict=True)
     later = [turn for turns in later for turn in turns]
     seconds = {label: statistics.median(turn[label]["time"] for turn in later) for label in jobs}
@@ -139,7 +148,7 @@ def materialize(folder, rounds):
 def eager(folder, rounds):
     jobs = {"forward": ("forward", []), **{f"construction, width {n}": ("construction", [n]) for n in (64, 512)}}
     steps = ["setting a tensor attribute", "ops under a CPU context", ".to()", "deepcopy", "load_state_dict"]
-    jobs |= {step: ("without_meta", [step]) for step in (*steps, "load_state_dict, large list")}
+    jobs |= {step: ("without_meta", [step]) for step in (*steps, "load_state_dict, large list", "load_state_dict, wide")}
     with fresh_memory():
         for title, job in jobs.items():
             compare(title, job, {"stock": job}, rounds)
