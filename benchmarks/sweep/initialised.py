@@ -1,6 +1,6 @@
 """Build every architecture on meta, `materialize` it, and compare it with eager builds.
 
-python -m benchmarks.sweep.initialised SUITE [--only NAME ...] [--every N]
+python -m benchmarks.sweep.initialised SUITE [--only NAME ...] [--every N] [--millions N]
 
 What two eager builds agree on must be equal bit for bit, and the rest must have their distribution.
 """
@@ -25,7 +25,6 @@ from benchmarks.sweep.isolate import Stopped, in_fork
 from benchmarks.sweep.suites import SUITES
 from benchmarks.sweep.trial import attempt, described
 
-_MOST_ELEMENTS = 60_000_000
 _SAMPLE = 20_000
 
 
@@ -71,7 +70,7 @@ def differences(model, eager, other):
     return found
 
 
-def run_trial(suite, name):
+def run_trial(suite, name, millions):
     torch.use_deterministic_algorithms(True)  # torch.empty gives NaN
     for steps in suite.sizes:
         build, error = attempt(suite.builder, name, steps)
@@ -80,7 +79,7 @@ def run_trial(suite, name):
             with torch.device("meta"):
                 model, error = attempt(_built, build, 0)
             loadguard.uninstall()
-        if error is None and sum(weight.numel() for weight in model.parameters()) > _MOST_ELEMENTS:
+        if error is None and sum(weight.numel() for weight in model.parameters()) > millions * 10**6:
             return "unbuilt", "too large"
         if error is None:
             eager, error = attempt(lambda build=build: [_built(build, seed) for seed in (1, 2)])
@@ -104,6 +103,7 @@ def main():
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--only", nargs="+", metavar="NAME", help="these models alone")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="every N-th model")
+    parser.add_argument("--millions", type=int, default=60, metavar="N", help="leave out models with more weights")
     options = parser.parse_args()
     os.environ.update(HF_HUB_OFFLINE="1", TRANSFORMERS_VERBOSITY="critical", DIFFUSERS_VERBOSITY="critical")
     logging.getLogger().addHandler(logging.NullHandler())
@@ -112,10 +112,14 @@ def main():
     suite, counts = SUITES[options.suite], collections.Counter()
     warm_up(suite.library)
     names = options.only or suite.names()[:: options.every]
+    limits = {
+        "cpu_seconds": max(20, options.millions // 3),
+        "resident_bytes": max(4 << 30, options.millions * 30 << 20),
+    }
     gc.freeze()
     for name in names:
         try:
-            verdict, detail = in_fork(run_trial, suite, name, cpu_seconds=20, resident_bytes=4 << 30)
+            verdict, detail = in_fork(run_trial, suite, name, options.millions, **limits)
         except Stopped as stop:
             verdict, detail = "unbuilt", str(stop)
         counts[verdict] += 1
