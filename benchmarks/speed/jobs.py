@@ -91,8 +91,9 @@ def without_meta(what):
     """One step of a program that never uses meta, in a process that has imported transformers' models."""
     if importlib.util.find_spec("transformers"):
         importlib.import_module("transformers.modeling_utils")
-    model, tensor = encoder(512 if what == "load_state_dict, wide" else 64), torch.ones(4)
-    state = model.state_dict()
+    width = 512 if what == "load_state_dict, wide" else 64
+    model, tensor = encoder(width), torch.ones(4)
+    state = encoder(width).state_dict()  # torch would not copy the model's own tensors
     if what == "load_state_dict, large list":
         model.replay = [(tensor, index) for index in range(50_000)]
 
