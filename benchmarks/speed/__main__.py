@@ -147,10 +147,9 @@ def materialize(folder, rounds):
 
 def eager(folder, rounds):
     jobs = {"forward": ("forward", []), **{f"construction, width {n}": ("construction", [n]) for n in (64, 512)}}
-    steps = ["setting a tensor attribute", "ops under a CPU context", ".to()", "deepcopy", "load_state_dict"]
-    jobs |= {
-        step: ("without_meta", [step]) for step in (*steps, "load_state_dict, large list", "load_state_dict, wide")
-    }
+    steps = ["setting a tensor attribute", "ops under a CPU context", ".to()", "deepcopy"]
+    steps += ["load_state_dict", "load_state_dict, large list", "load_state_dict, wide"]
+    jobs |= {step: ("without_meta", [step]) for step in steps}
     with fresh_memory():
         for title, job in jobs.items():
             compare(title, job, {"stock": job}, rounds)
